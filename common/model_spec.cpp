@@ -2,7 +2,10 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <array>
+
+#include "common/error.h"
 
 namespace lockstep {
 namespace {
@@ -28,6 +31,19 @@ void add_sparse_block(const ModelSpec& model, int64_t layer, std::vector<Paramet
     if (model.experts.form == ExpertForm::kStacked) break;
   }
   if (!router_first) parameters.push_back(model.router(layer));
+}
+
+void add_adapters(const ModelSpec& model, std::vector<ParameterSpec>& parameters) {
+  for (const AdapterSpec& adapter : model.adapters) {
+    const bool tied = model.tied_head && adapter.module == "lm_head";
+    const std::string name = tied ? parameters.front().name : adapter.module + ".weight";
+    const auto base = std::find_if(parameters.begin(), parameters.end(),
+                                   [&](const ParameterSpec& parameter) { return parameter.name == name; });
+    LOCKSTEP_CHECK(base != parameters.end() && base->shape.size() == 2);
+    const Shape shape = base->shape;
+    parameters.push_back({adapter.down_name(), {adapter.rank, shape[1]}});
+    parameters.push_back({adapter.up_name(), {shape[0], adapter.rank}});
+  }
 }
 
 }  // namespace
@@ -85,6 +101,7 @@ std::vector<ParameterSpec> ModelSpec::parameters() const {
   }
   result.push_back({"model.norm.weight", {hidden_size}});
   if (!tied_head) result.push_back({"lm_head.weight", {vocab_size, hidden_size}});
+  add_adapters(*this, result);
   return result;
 }
 

@@ -56,6 +56,16 @@ struct ExpertSpec {
   ExpertForm form = ExpertForm::kSingle;  // The one that parameters() lists.
 };
 
+// LoRA: the linear module's matrix is its weight + scaling · up · down, of [out, rank] and [rank, in].
+struct AdapterSpec {
+  std::string module;
+  double scaling = 1;
+  int64_t rank = 0;
+
+  std::string down_name() const { return module + ".lora_A.weight"; }
+  std::string up_name() const { return module + ".lora_B.weight"; }
+};
+
 struct ModelSpec {
   std::string model_type = "llama";
   int64_t vocab_size = 0;
@@ -78,10 +88,12 @@ struct ModelSpec {
   std::vector<int64_t> sliding_windows;
 
   ExpertSpec experts;
+  std::vector<AdapterSpec> adapters;  // Only traces have them, and only the reference computes them.
 
   int64_t window_of(int64_t layer) const { return sliding_windows.empty() ? 0 : sliding_windows.at(layer); }
 
   // In transformers' names and registration order. A tied head appears once, as the embedding.
+  // Adapters come last.
   std::vector<ParameterSpec> parameters() const;
 
   bool has_experts() const { return !experts.layers.empty(); }

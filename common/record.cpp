@@ -4,6 +4,15 @@
 
 namespace lockstep {
 
+const ElementSample* RunHeader::sample_of(std::string_view name) const {
+  const auto found = sampled.find(name);
+  return found == sampled.end() ? nullptr : &found->second;
+}
+
+std::optional<Tensor> Snapshot::stored_weight(std::string_view name) const {
+  return find(0, keys::weight(name));
+}
+
 std::optional<Tensor> MemorySnapshot::find(int rank, const std::string& key) const {
   const auto found = tensors(rank).find(key);
   if (found == tensors(rank).end()) return std::nullopt;
@@ -38,6 +47,9 @@ std::string loss_weight(int64_t micro_batch) { return fmt::format("loss_weight/{
 std::string loss(int64_t micro_batch) { return fmt::format("loss/{}", micro_batch); }
 std::string input_ids(int64_t micro_batch) { return fmt::format("input_ids/{}", micro_batch); }
 std::string labels(int64_t micro_batch) { return fmt::format("labels/{}", micro_batch); }
+std::string attention_mask(int64_t micro_batch) { return fmt::format("attention_mask/{}", micro_batch); }
+std::string position_ids(int64_t micro_batch) { return fmt::format("position_ids/{}", micro_batch); }
+std::string document_ids(int64_t micro_batch) { return fmt::format("document_ids/{}", micro_batch); }
 std::string expert_choices(int64_t micro_batch, int64_t layer) {
   return fmt::format("expert_choices/{}/{}", micro_batch, layer);
 }

@@ -4,12 +4,14 @@
 #include <json/value.h>
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <unordered_map>
 #include <vector>
 
+#include "common/element_sample.h"
 #include "common/model_spec.h"
 #include "common/recipe.h"
 #include "common/tensor.h"
@@ -18,6 +20,11 @@ namespace lockstep {
 
 // trace.json in memory.
 struct RunHeader {
+  // Whether every element of every gradient is recorded, so that the norm can be taken from them.
+  bool holds_all_elements() const { return !partial && sampled.empty(); }
+  // Null if the parameter is recorded whole.
+  const ElementSample* sample_of(std::string_view name) const;
+
   std::string producer;
   int world_size = 1;
   int64_t steps = 0;  // Attempted updates, skipped ones included.
@@ -41,7 +48,13 @@ struct RunHeader {
   Json::Value deepspeed;     // The resolved config, or null. It gives the shard layout.
   Json::Value model_config;  // A Hugging Face config.json, or null.
   std::optional<ModelSpec> model;
-  std::string model_gap;  // Why `model` is empty although there is a model_config.
+  // Why `model` is empty: lockstep cannot compute model_config, or the recorder ruled it out.
+  std::string model_gap;
+  // The scaling of each module's low-rank adapter. A reader of the trace also puts them into `model`.
+  std::map<std::string, double> lora;
+
+  std::map<std::string, ElementSample, std::less<>> sampled;  // By parameter.
+  std::vector<std::string> frozen;  // The weights in a trace's step-0 that are in no group.
 };
 
 // One step-<k> folder of a trace: the state before update k, and what was computed from it.
@@ -50,8 +63,12 @@ class Snapshot {
   virtual ~Snapshot() = default;
 
   // Empty if that rank recorded no such tensor. Safe to call from several threads. Drop the result when done
-  // with it: a trace on disk holds in memory only the tensors that are in use.
+  // with it: a trace on disk holds in memory only the tensors that are in use. Of a sampled parameter,
+  // this gives the sample, even where the record holds more.
   virtual std::optional<Tensor> find(int rank, const std::string& key) const = 0;
+
+  // Rank 0's weight as it was recorded, whole or not. For a frozen one that this step lacks, step 0's.
+  virtual std::optional<Tensor> stored_weight(std::string_view name) const;
 
   // Where a rank's tensors come from, for messages: a file's path, for a trace on disk.
   virtual std::string origin(int rank) const = 0;
@@ -96,6 +113,10 @@ std::string loss_weight(int64_t micro_batch);
 std::string loss(int64_t micro_batch);
 std::string input_ids(int64_t micro_batch);
 std::string labels(int64_t micro_batch);
+// Optional, and shaped like input_ids.
+std::string attention_mask(int64_t micro_batch);
+std::string position_ids(int64_t micro_batch);
+std::string document_ids(int64_t micro_batch);
 // Optional, int64 [batch · length, per_token]: the experts that a sparse layer chose for each token, and
 // beside each 1 if it was dropped for lack of capacity, else 0.
 std::string expert_choices(int64_t micro_batch, int64_t layer);

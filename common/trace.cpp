@@ -2,9 +2,11 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <charconv>
 #include <cmath>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "common/error.h"
 #include "common/file.h"
@@ -28,21 +30,6 @@ void make_folder(const fs::path& folder) {
     throw InputError(fmt::format("{}: cannot make this folder: {}", folder.string(), error.message()));
 }
 
-class StoredSnapshot final : public Snapshot {
- public:
-  explicit StoredSnapshot(std::vector<SafetensorsFile> files) : files_(std::move(files)) {}
-
-  std::optional<Tensor> find(int rank, const std::string& key) const override {
-    if (!files_.at(rank).has(key)) return std::nullopt;
-    return files_[rank].read(key);
-  }
-
-  std::string origin(int rank) const override { return files_.at(rank).path().string(); }
-
- private:
-  std::vector<SafetensorsFile> files_;
-};
-
 // Removes and returns the part of `key` before its first slash.
 std::string_view pop_part(std::string_view& key) {
   const std::string_view part = key.substr(0, key.find('/'));
@@ -50,22 +37,54 @@ std::string_view pop_part(std::string_view& key) {
   return part;
 }
 
+class StoredSnapshot final : public Snapshot {
+ public:
+  StoredSnapshot(std::shared_ptr<const RunHeader> header, std::shared_ptr<const SafetensorsFile> first,
+                 std::vector<SafetensorsFile> files)
+      : header_(std::move(header)), first_(std::move(first)), files_(std::move(files)) {}
+
+  std::optional<Tensor> find(int rank, const std::string& key) const override {
+    if (!files_.at(rank).has(key)) return std::nullopt;
+    Tensor tensor = files_[rank].read(key);
+    std::string_view name = key;
+    const ElementSample* sample = pop_part(name) == "weight" ? header_->sample_of(name) : nullptr;
+    return sample == nullptr || tensor.shape() == Shape{sample->count()} ? tensor : sample->gather(tensor);
+  }
+
+  std::optional<Tensor> stored_weight(std::string_view name) const override {
+    const std::string key = keys::weight(name);
+    // A sample of a frozen weight shows that it has not moved, and step 0 has the rest.
+    const bool frozen = std::binary_search(header_->frozen.begin(), header_->frozen.end(), name);
+    if (frozen && (!files_[0].has(key) || header_->sample_of(name) != nullptr)) return first_->read(key);
+    return files_[0].has(key) ? std::optional(files_[0].read(key)) : std::nullopt;
+  }
+
+  std::string origin(int rank) const override { return files_.at(rank).path().string(); }
+
+ private:
+  std::shared_ptr<const RunHeader> header_;
+  std::shared_ptr<const SafetensorsFile> first_;
+  std::vector<SafetensorsFile> files_;
+};
+
 // Holds one step's files against what the header implies.
 class StepCheck {
  public:
-  StepCheck(const RunHeader& header, const std::vector<SafetensorsFile>& files)
+  StepCheck(const RunHeader& header, const SafetensorsFile& first, const std::vector<SafetensorsFile>& files)
       : header_(header), files_(files) {
     for (const ParameterGroup& group : header.recipe.groups) {
       for (const ParameterSpec& parameter : group.parameters)
         shapes_.emplace(parameter.name, parameter.shape);
     }
+    for (const std::string& name : header.frozen)
+      frozen_shapes_.emplace(name, first.entries().at(keys::weight(name)).shape);
     if (header.model) model_parameters_ = header.model->parameters();
   }
 
   void run(int64_t step) const {
     for (const ParameterGroup& group : header_.recipe.groups) {
       for (const ParameterSpec& parameter : group.parameters) {
-        files_[0].require_floats(keys::weight(parameter.name), parameter.shape, "trace.json");
+        require_values(files_[0], keys::weight(parameter.name), parameter, "trace.json");
       }
     }
     bool has_tokens = false;
@@ -76,7 +95,7 @@ class StepCheck {
       }
       for (const ParameterSpec& parameter : model_parameters_) {
         const std::string key = keys::weight(parameter.name);
-        if (file.has(key)) file.require_floats(key, parameter.shape, "the model in trace.json");
+        if (file.has(key)) require_values(file, key, parameter, "the model in trace.json");
       }
     }
     if (step == 0 && header_.start_step > 0) require_state();
@@ -87,11 +106,23 @@ class StepCheck {
   }
 
  private:
+  // Only rank 0's weight may be whole if the parameter is sampled.
+  void require_values(const SafetensorsFile& file, const std::string& key, const ParameterSpec& parameter,
+                      std::string_view shape_source) const {
+    const ElementSample* sample = header_.sample_of(parameter.name);
+    if (sample == nullptr) return file.require_floats(key, parameter.shape, shape_source);
+    const bool whole = &file == files_.data() && key.starts_with("weight/") && file.has(key) &&
+                       file.entries().at(key).shape == parameter.shape &&
+                       element_count(parameter.shape) >= sample->extent();
+    file.require_floats(key, whole ? parameter.shape : Shape{sample->count()}, "\"sampled\" in trace.json");
+  }
+
   void check_tensor(const SafetensorsFile& file, const std::string& key) const {
     std::string_view rest = key;
     const std::string_view kind = pop_part(rest);
     if (kind == "grad" || kind == "loss" || kind == "loss_weight" || kind == "input_ids" ||
-        kind == "labels" || kind == "expert_choices" || kind == "expert_drops" || kind == "last_logits") {
+        kind == "labels" || kind == "expert_choices" || kind == "expert_drops" || kind == "last_logits" ||
+        kind == "attention_mask" || kind == "position_ids" || kind == "document_ids") {
       if (kind != key) check_micro_batch(file, key, pop_part(rest));
     } else if (kind == "state") {
       const std::string_view state = pop_part(rest);
@@ -103,9 +134,14 @@ class StepCheck {
     } else if (kind == "weight" || kind == "master" || kind == "state" || kind == "grad" ||
                kind == "reduced_grad") {
       const auto shape = shapes_.find(std::string(rest));
-      if (shape != shapes_.end()) return file.require_floats(key, shape->second, "trace.json");
+      if (shape != shapes_.end())
+        return require_values(file, key, {shape->first, shape->second}, "trace.json");
+      const auto frozen = frozen_shapes_.find(std::string(rest));
+      if (kind == "weight" && frozen != frozen_shapes_.end())
+        return require_values(file, key, {frozen->first, frozen->second}, "step-0");
       // A misnamed gradient would make its parameter look unused, and a right trainer look wrong.
-      if (kind.ends_with("grad") && !header_.partial && !files_[0].has(keys::weight(rest))) {
+      if (kind.ends_with("grad") && !header_.partial && frozen == frozen_shapes_.end() &&
+          !files_[0].has(keys::weight(rest))) {
         file.refuse(key, "belongs to no parameter in trace.json");
       }
     }
@@ -173,6 +209,7 @@ class StepCheck {
   const RunHeader& header_;
   const std::vector<SafetensorsFile>& files_;
   std::unordered_map<std::string, Shape> shapes_;
+  std::unordered_map<std::string, Shape> frozen_shapes_;
   std::vector<ParameterSpec> model_parameters_;
 };
 
@@ -186,32 +223,79 @@ ExpertForm expert_form_in(const SafetensorsFile& file, const ModelSpec& model) {
   return ExpertForm::kSingle;
 }
 
+// Sorted. A weight that is not held in floats, such as a quantised one, is none of lockstep's business.
+std::vector<std::string> frozen_in(const SafetensorsFile& file, const Recipe& recipe) {
+  std::unordered_set<std::string_view> trained;
+  for (const ParameterGroup& group : recipe.groups) {
+    for (const ParameterSpec& parameter : group.parameters) trained.insert(parameter.name);
+  }
+  std::vector<std::string> frozen;
+  for (const auto& [key, entry] : file.entries()) {
+    std::string_view name = key;
+    if (pop_part(name) == "weight" && !trained.contains(name) && entry.dtype && is_float(*entry.dtype))
+      frozen.emplace_back(name);
+  }
+  std::sort(frozen.begin(), frozen.end());
+  return frozen;
+}
+
+// Returns why the model cannot be computed with its adapters, or nothing.
+std::string attach_adapters(const SafetensorsFile& file, const RunHeader& header, ModelSpec& model) {
+  std::unordered_set<std::string> linear = {"lm_head.weight"};
+  for (const ParameterSpec& parameter : model.parameters()) {
+    if (parameter.shape.size() == 2 && parameter.name.starts_with("model.layers.") &&
+        !parameter.name.ends_with(".gate.weight"))
+      linear.insert(parameter.name);
+  }
+  for (const auto& [module, scaling] : header.lora) {
+    if (!linear.contains(module + ".weight"))
+      return fmt::format("lora names {}, which is not one of the model's linear modules", module);
+    AdapterSpec adapter = {module, scaling};
+    const std::string key = keys::weight(adapter.down_name());
+    if (!file.has(key) || file.entries().at(key).shape.size() != 2 || file.entries().at(key).size_bytes == 0)
+      return fmt::format("{} was not recorded as a whole matrix", key);
+    adapter.rank = file.entries().at(key).shape.front();
+    model.adapters.push_back(std::move(adapter));
+  }
+  return "";
+}
+
+// Adds what only the tensors of step 0 tell.
+void complete_header(const SafetensorsFile& first, RunHeader& header) {
+  header.frozen = frozen_in(first, header.recipe);
+  if (!header.model) return;
+  if (header.model->has_experts()) header.model->experts.form = expert_form_in(first, *header.model);
+  header.model_gap = attach_adapters(first, header, *header.model);
+  if (!header.model_gap.empty()) header.model.reset();
+}
+
 }  // namespace
 
 TraceReader::TraceReader(fs::path folder) : folder_(std::move(folder)) {
   if (folder_.filename() == "trace.json") folder_ = folder_.parent_path();
   const fs::path file = folder_ / "trace.json";
-  header_ = parse_trace_header(read_json_file(file), file.string());
-  for (int64_t step = 0; step <= header_.steps; ++step) {
-    for (int rank = 0; rank < header_.world_size; ++rank)
+  RunHeader header = parse_trace_header(read_json_file(file), file.string());
+  for (int64_t step = 0; step <= header.steps; ++step) {
+    for (int rank = 0; rank < header.world_size; ++rank)
       const InputFile readable(rank_file(folder_, step, rank));
   }
   std::error_code ignored;
-  if (const fs::path extra = rank_file(folder_, 0, header_.world_size); fs::exists(extra, ignored)) {
-    throw InputError(fmt::format("{}: world_size is {}, but there is a {}", file.string(), header_.world_size,
+  if (const fs::path extra = rank_file(folder_, 0, header.world_size); fs::exists(extra, ignored)) {
+    throw InputError(fmt::format("{}: world_size is {}, but there is a {}", file.string(), header.world_size,
                                  extra.string()));
   }
-  if (header_.model && header_.model->has_experts())
-    header_.model->experts.form = expert_form_in(SafetensorsFile(rank_file(folder_, 0, 0)), *header_.model);
+  first_ = std::make_shared<const SafetensorsFile>(rank_file(folder_, 0, 0));
+  complete_header(*first_, header);
+  header_ = std::make_shared<const RunHeader>(std::move(header));
 }
 
 std::unique_ptr<Snapshot> TraceReader::open_step(int64_t step) const {
-  LOCKSTEP_CHECK(0 <= step && step <= header_.steps);
+  LOCKSTEP_CHECK(0 <= step && step <= header_->steps);
   std::vector<SafetensorsFile> files;
-  files.reserve(header_.world_size);
-  for (int rank = 0; rank < header_.world_size; ++rank) files.emplace_back(rank_file(folder_, step, rank));
-  StepCheck(header_, files).run(step);
-  return std::make_unique<StoredSnapshot>(std::move(files));
+  files.reserve(header_->world_size);
+  for (int rank = 0; rank < header_->world_size; ++rank) files.emplace_back(rank_file(folder_, step, rank));
+  StepCheck(*header_, *first_, files).run(step);
+  return std::make_unique<StoredSnapshot>(header_, first_, std::move(files));
 }
 
 TraceWriter::TraceWriter(fs::path folder) : folder_(std::move(folder)) {

@@ -9,13 +9,15 @@
 
 namespace lockstep {
 
+class SafetensorsFile;
+
 // Throws InputError, naming the file, for anything missing, truncated, misshapen or oversized.
 class TraceReader {
  public:
   // Reads trace.json, and checks that every rank's file of every step exists.
   explicit TraceReader(std::filesystem::path folder);
 
-  const RunHeader& header() const { return header_; }
+  const RunHeader& header() const { return *header_; }
 
   // `step` is in [0, header().steps]. Each tensor of a known key has been checked to be of the kind and shape
   // that the header implies, and those that the format requires are present.
@@ -23,7 +25,9 @@ class TraceReader {
 
  private:
   std::filesystem::path folder_;
-  RunHeader header_;
+  // Snapshots share both, and may outlive the reader.
+  std::shared_ptr<const RunHeader> header_;
+  std::shared_ptr<const SafetensorsFile> first_;  // Rank 0's file of step 0.
 };
 
 class TraceWriter {

@@ -144,6 +144,46 @@ void read_model(const Field& field, const std::string& origin, RunHeader& header
   }
 }
 
+void read_lora(const Field& field, RunHeader& header) {
+  if (!field.present()) return;
+  for (const std::string& module : field.object().keys()) header.lora[module] = field[module].number();
+}
+
+ElementSample read_sample(const Field& field) {
+  ElementSample sample;
+  if (!field.json().isArray()) field.expected("a list of [begin, end] runs");
+  for (const Field& run : field.items()) {
+    const std::vector<Field> ends = run.items();
+    if (ends.size() != 2) run.expected("a begin and an end");
+    const int64_t begin = ends[0].integer(0, kMaxTensorElements);
+    if (begin < sample.extent()) run.expected("behind the run before it, as runs are ascending and disjoint");
+    sample.append(begin, ends[1].integer(begin, kMaxTensorElements));
+  }
+  return sample;
+}
+
+void read_samples(const Field& field, RunHeader& header) {
+  if (!field.present()) return;
+  for (const std::string& name : field.object().keys()) header.sampled[name] = read_sample(field[name]);
+  for (const ParameterGroup& group : header.recipe.groups) {
+    for (const ParameterSpec& parameter : group.parameters) {
+      const ElementSample* sample = header.sample_of(parameter.name);
+      if (sample == nullptr) continue;
+      const Field runs = field[parameter.name];
+      if (group.optimizer == Optimizer::kMuon || header.recipe.zenflow) {
+        runs.refuse(
+            "cannot be sampled, as Muon and ZenFlow are not elementwise; record it whole, or leave it out "
+            "and "
+            "set \"partial\": true");
+      }
+      if (sample->extent() > element_count(parameter.shape)) {
+        runs.refuse(fmt::format("ends at {}, beyond the parameter's shape {}", sample->extent(),
+                                to_string(parameter.shape)));
+      }
+    }
+  }
+}
+
 // An object that is written in the order in which it was filled.
 struct OrderedObject {
   Json::Value json = Json::objectValue;
@@ -202,6 +242,12 @@ Json::Value loss_scaling_json(const LossScaling& scaling) {
   return json;
 }
 
+Json::Value sample_json(const ElementSample& sample) {
+  Json::Value runs = Json::arrayValue;
+  for (const ElementSample::Run& run : sample.runs()) runs.append(to_json_list(Shape{run.begin, run.end}));
+  return runs;
+}
+
 }  // namespace
 
 RunHeader parse_trace_header(const Json::Value& json, const std::string& origin) {
@@ -233,6 +279,13 @@ RunHeader parse_trace_header(const Json::Value& json, const std::string& origin)
   recipe.gradient_factor = root["gradient_factor"].number_or(1, kPositive);
   read_groups(root, header);
   read_model(root["model"], origin, header);
+  if (const Field gap = root["model_gap"]; gap.present()) {
+    header.model_gap = gap.text();
+    if (header.model_gap.empty()) gap.expected("the reason why the model cannot be recomputed");
+    header.model.reset();
+  }
+  read_lora(root["lora"], header);
+  read_samples(root["sampled"], header);
   return header;
 }
 
@@ -268,6 +321,12 @@ Json::Value trace_header_json(const RunHeader& header) {
   out.add("groups", std::move(groups));
   if (!header.deepspeed.isNull()) out.add("deepspeed", header.deepspeed);
   if (!header.model_config.isNull()) out.add("model", header.model_config);
+  if (!header.model_gap.empty()) out.add("model_gap", header.model_gap);
+  Json::Value lora, sampled;
+  for (const auto& [module, scaling] : header.lora) lora[module] = scaling;
+  for (const auto& [name, sample] : header.sampled) sampled[name] = sample_json(sample);
+  if (!lora.isNull()) out.add("lora", std::move(lora));
+  if (!sampled.isNull()) out.add("sampled", std::move(sampled));
   return out.json;
 }
 
