@@ -24,6 +24,7 @@ endfunction()
 
 lockstep_tests(common)
 lockstep_tests(reference lockstep_reference)
+lockstep_tests(naming)
 find_package(pugixml REQUIRED)
 lockstep_tests(oracles lockstep_oracles lockstep_reference pugixml::pugixml)
 lockstep_tests(engine lockstep_engine)

@@ -1,0 +1,48 @@
+#include "common/checkpoint/saved.h"
+
+#include <fmt/core.h>
+
+#include "common/field.h"
+#include "common/file.h"
+#include "common/json.h"
+
+namespace lockstep::checkpoint {
+
+namespace fs = std::filesystem;
+
+std::optional<Number> metric_from_json(const Json::Value& value) {
+  if (value.type() == Json::realValue) return value.asDouble();
+  if (value.isInt64()) return value.asInt64();
+  return value.isString() ? to_number(value.asString()) : std::nullopt;
+}
+
+std::string read_pointer(const fs::path& file) {
+  std::error_code error;
+  if (!fs::is_regular_file(file, error)) return {};
+  const std::string text = read_whole_file(file, int64_t{1} << 20);
+  constexpr const char* kSpace = " \t\r\n";
+  const size_t begin = text.find_first_not_of(kSpace);
+  return begin == std::string::npos ? "" : text.substr(begin, text.find_last_not_of(kSpace) + 1 - begin);
+}
+
+Saved read_saved(const fs::path& folder) {
+  const std::string origin = folder / kManifestFile;
+  const Json::Value json = read_json_file(origin);
+  const Field manifest = Field(json, origin).object();
+  if (manifest["format"].integer() != kFormat) {
+    manifest["format"].expected(fmt::format("{} for this version of lockstep", kFormat));
+  }
+  Saved saved{folder, manifest["run"].text(), manifest["step"].integer(), manifest["epoch"].integer_or(0)};
+  for (const std::string& key : manifest["metrics"].keys()) {
+    const Field metric = manifest["metrics"][key];
+    const std::optional<Number> value = metric_from_json(metric.json());
+    if (!value) metric.expected("a number");
+    saved.metrics[key] = *value;
+  }
+  saved.metrics["step"] = saved.step;
+  saved.metrics["epoch"] = saved.epoch;
+  saved.renamed = read_pointer(folder / kNameFile) != saved.name();
+  return saved;
+}
+
+}  // namespace lockstep::checkpoint
