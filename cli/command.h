@@ -27,6 +27,7 @@ struct Outcome {
   std::string junit;                     // Written to the file that --junit names.
   bool silent = false;                   // Another process of the job reports.
   std::function<void()> after_report;
+  Json::Value figures;  // What --html draws, beside what it takes from `json`.
 };
 
 // The exit code of an exception's kind, with its message as `error`. Call it while handling one.
@@ -37,14 +38,15 @@ Outcome error_outcome(Exit exit, const std::string& message);
 struct Command {
   CLI::App* parser;
   std::function<Outcome()> run;
-  bool judges = false;  // Takes --junit.
+  bool judges = false;  // Takes --junit and --html.
 };
 
-// Each registers its subcommand and options. --json and --junit are added for it.
+// Each registers its subcommand and options. --json, --junit and --html are added for it.
 Command add_verify(CLI::App& app);
 Command add_train(CLI::App& app);
 Command add_eval(CLI::App& app);
 Command add_check(CLI::App& app);
+Command add_diff(CLI::App& app);
 Command add_fuzz(CLI::App& app);
 Command add_repro(CLI::App& app);
 Command add_lint(CLI::App& app);

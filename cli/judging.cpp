@@ -15,6 +15,12 @@ void add_judging_options(CLI::App& parser, oracles::VerifierOptions& options) {
       ->type_name("CHECK")
       ->delimiter(',')
       ->allow_extra_args(false);
+  parser.final_callback([&] { options.draws = wants_page(parser); });
+}
+
+bool wants_page(const CLI::App& parser) {
+  const CLI::Option* page = parser.get_option_no_throw("--html");
+  return page != nullptr && page->count() > 0;
 }
 
 void keep_freed_memory() {
@@ -24,10 +30,17 @@ void keep_freed_memory() {
 #endif
 }
 
+Exit exit_of(oracles::Verdict verdict) {
+  if (verdict == oracles::Verdict::kUnchecked) return Exit::kUnchecked;
+  return verdict == oracles::Verdict::kPass ? Exit::kPass : Exit::kFail;
+}
+
 Outcome outcome_of(const oracles::Report& report) {
-  Exit exit = report.verdict == oracles::Verdict::kPass ? Exit::kPass : Exit::kFail;
-  if (report.verdict == oracles::Verdict::kUnchecked) exit = Exit::kUnchecked;
-  return {exit, to_text(report), to_json(report), to_junit(report)};
+  return {.exit = exit_of(report.verdict),
+          .text = to_text(report),
+          .json = to_json(report),
+          .junit = to_junit(report),
+          .figures = report.figures};
 }
 
 }  // namespace lockstep::cli

@@ -93,7 +93,10 @@ bool Ledger::allows(std::span<const update::Departure> departures) const {
                                             [&](const auto& d) { return allowed_.contains(d.cause); });
 }
 
-void Ledger::count(std::string_view quantity, double error, double ratio) {
+void Ledger::count(const Measure& measure) {
+  if (run_.options.draws) figures_.add(measure);
+  if (run_.options.on_measure) run_.options.on_measure(measure);
+  const auto& [step, parameter, quantity, error, ratio, detectable] = measure;
   auto found = report_.quantities.find(quantity);
   if (found == report_.quantities.end())
     found = report_.quantities.emplace(quantity, QuantitySummary()).first;
@@ -104,7 +107,10 @@ void Ledger::count(std::string_view quantity, double error, double ratio) {
 }
 
 void Ledger::count(const update::Comparison& comparison) {
-  count(comparison.quantity, comparison.error, comparison.ratio);
+  const bool whole_step = comparison.parameter == update::kNoParameter;
+  count({report_.steps - 1, whole_step ? std::string_view() : run_.parameters[comparison.parameter].name,
+         comparison.quantity, comparison.error, comparison.ratio,
+         comparison.has_signal ? comparison.detectable : 0});
   if (comparison.quantity == update::kUpdate) {
     std::optional<double>& best =
         (comparison.deferred ? deferred_detectable_ : detectable_)[comparison.parameter];
@@ -144,6 +150,10 @@ bool Ledger::add(Finding finding, std::span<const update::Departure> departures)
   if (const auto index = indices_.find(finding.parameter); index != indices_.end() && !run_.layout.empty()) {
     finding.shards = run_.layout[index->second];
   }
+  if (run_.options.on_finding) run_.options.on_finding(finding);
+  // A demand for equal bits is never counted, and shows only here.
+  if (run_.options.draws && finding.bound == 0)
+    figures_.add({finding.step, finding.parameter, finding.quantity, finding.error, kInfinity});
   if (failed_parameters_.insert(finding.parameter).second || report_.findings.size() < kMostFindings) {
     report_.findings.push_back(std::move(finding));
   } else {
@@ -211,6 +221,7 @@ std::string Ledger::gap(Check check, const Report& report) const {
 
 Report Ledger::finish() const {
   Report report = report_;
+  if (run_.options.draws) report.figures = figures_.to_json();
   measure_sharpness(report);
   for (size_t i = 0; i < kCheckNames.size(); ++i) report.gaps[i] = gap(static_cast<Check>(i), report);
   if (!report.findings.empty()) {

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "oracles/figures.h"
 #include "oracles/report.h"
 #include "oracles/update/formula.h"
 #include "oracles/update/gauge.h"
@@ -23,7 +24,7 @@ class Ledger {
   // Whether there are departures, and the user allows them all.
   bool allows(std::span<const update::Departure> departures) const;
 
-  void count(std::string_view quantity, double error, double ratio);
+  void count(const Measure& measure);
   void count(const update::Comparison& comparison);
   // The parameter's gradient was compared with the model's, under this relative bound.
   void count_gradient_bound(std::string_view parameter, double bound);
@@ -45,6 +46,8 @@ class Ledger {
   // A forward-only step held tokens, or may have.
   void expect_outputs() { outputs_expected_ = true; }
 
+  Figures& figures() { return figures_; }
+
   Report finish() const;
 
  private:
@@ -56,6 +59,7 @@ class Ledger {
   std::set<std::string, std::less<>> allowed_;
   std::vector<Check> required_;
   Report report_;
+  Figures figures_;
   std::array<bool, kCheckNames.size()> made_ = {};
   std::set<std::string> failed_parameters_;
   std::map<std::string_view, int> indices_;

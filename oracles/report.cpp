@@ -17,38 +17,6 @@ namespace {
 constexpr size_t kFindingsInText = 12;
 constexpr size_t kShardsInText = 4;
 
-const char* verdict_name(Verdict verdict) {
-  if (verdict == Verdict::kUnchecked) return "unchecked";
-  return verdict == Verdict::kPass ? "pass" : "fail";
-}
-
-std::string counted(int64_t count, std::string_view noun) {
-  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
-}
-
-// Names come from a user's file. Neither XML nor a terminal takes control characters or broken UTF-8 as text.
-std::string printable(std::string_view text) {
-  using Utf8 = boost::locale::utf::utf_traits<char>;
-  std::string result;
-  for (const char *next = text.begin(), *begin = next; begin != text.end(); begin = next) {
-    const char32_t c = Utf8::decode(next, text.end());
-    const bool prints = c >= ' ' && (c < 0x7f || c >= 0xa0) && c != 0xfffe && c != 0xffff &&
-                        boost::locale::utf::is_valid_codepoint(c);
-    if (!prints) next = begin + 1;
-    result += prints ? std::string_view(begin, next) : "?";
-  }
-  return result;
-}
-
-std::string headline(const Finding& finding) {
-  std::string text = fmt::format("step {}, {}", finding.step, finding.quantity);
-  if (!finding.parameter.empty()) text += fmt::format(" of {}", printable(finding.parameter));
-  if (finding.rank >= 0) text += fmt::format(", rank {}", finding.rank);
-  if (finding.micro_batch >= 0) text += fmt::format(", micro-batch {}", finding.micro_batch);
-  if (!std::isfinite(finding.error)) return text + ": not finite";
-  return text + fmt::format(": error {:.3g}, bound {:.3g}", finding.error, finding.bound);
-}
-
 std::string cause_line(const Finding& finding) {
   if (!finding.cause.empty()) return fmt::format("cause: {} ({})", finding.cause, finding.explanation);
   return finding.explanation.empty() ? "no known wrong formula fits" : finding.explanation;
@@ -134,7 +102,40 @@ std::string coverage_text(const Report& report) {
 Json::Value text_or_null(const std::string& text) { return text.empty() ? Json::Value() : Json::Value(text); }
 Json::Value index_or_null(int64_t index) { return index < 0 ? Json::Value() : Json::Value(index); }
 
-Json::Value finding_json(const Finding& finding) {
+}  // namespace
+
+const char* verdict_name(Verdict verdict) {
+  if (verdict == Verdict::kUnchecked) return "unchecked";
+  return verdict == Verdict::kPass ? "pass" : "fail";
+}
+
+std::string counted(int64_t count, std::string_view noun) {
+  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
+}
+
+std::string printable(std::string_view text) {
+  using Utf8 = boost::locale::utf::utf_traits<char>;
+  std::string result;
+  for (const char *next = text.begin(), *begin = next; begin != text.end(); begin = next) {
+    const char32_t c = Utf8::decode(next, text.end());
+    const bool prints = c >= ' ' && (c < 0x7f || c >= 0xa0) && c != 0xfffe && c != 0xffff &&
+                        boost::locale::utf::is_valid_codepoint(c);
+    if (!prints) next = begin + 1;
+    result += prints ? std::string_view(begin, next) : "?";
+  }
+  return result;
+}
+
+std::string headline(const Finding& finding) {
+  std::string text = fmt::format("step {}, {}", finding.step, finding.quantity);
+  if (!finding.parameter.empty()) text += fmt::format(" of {}", printable(finding.parameter));
+  if (finding.rank >= 0) text += fmt::format(", rank {}", finding.rank);
+  if (finding.micro_batch >= 0) text += fmt::format(", micro-batch {}", finding.micro_batch);
+  if (!std::isfinite(finding.error)) return text + ": not finite";
+  return text + fmt::format(": error {:.3g}, bound {:.3g}", finding.error, finding.bound);
+}
+
+Json::Value to_json(const Finding& finding) {
   Json::Value json;
   json["step"] = finding.step;
   json["parameter"] = text_or_null(finding.parameter);
@@ -155,8 +156,6 @@ Json::Value finding_json(const Finding& finding) {
   }
   return json;
 }
-
-}  // namespace
 
 std::string to_text(const Report& report) {
   std::string text = fmt::format("subject      {}\n", printable(report.subject)) + coverage_text(report);
@@ -194,7 +193,7 @@ Json::Value to_json(const Report& report) {
   json["skipped_steps"] = to_json_list(report.skipped_steps);
   json["findings"] = json["losses"] = json["checked"] = Json::arrayValue;
   json["allowed"] = json["quantities"] = json["not_checked"] = Json::objectValue;
-  for (const Finding& finding : report.findings) json["findings"].append(finding_json(finding));
+  for (const Finding& finding : report.findings) json["findings"].append(to_json(finding));
   json["notes"] = to_json_list(report.notes);
   json["findings_omitted"] = report.findings_omitted;
   for (const auto& [cause, count] : report.allowed) json["allowed"][cause] = count;

@@ -87,7 +87,27 @@ struct Report {
   double detectable_gradient_error = std::numeric_limits<double>::infinity();
   double coarsest_detectable_gradient_error = std::numeric_limits<double>::infinity();
   std::array<std::string, kCheckNames.size()> gaps;  // By Check: why it was not made; empty if it was.
+  Json::Value figures;  // What a page draws, if VerifierOptions::draws. See figures.h.
 };
+
+// One comparison with the reference, passed or not.
+struct Measure {
+  int64_t step = 0;
+  std::string_view parameter;  // Empty for a quantity of the whole step.
+  std::string_view quantity;
+  double error = 0;
+  double ratio = 0;       // Error over bound.
+  double detectable = 0;  // The smallest relative error that would have failed; 0 if nothing was to change.
+};
+
+// Names come from a user's file. Neither XML nor a terminal takes control characters or broken UTF-8 as text.
+std::string printable(std::string_view text);
+// "1 step", "2 steps"
+std::string counted(int64_t count, std::string_view noun);
+const char* verdict_name(Verdict verdict);
+// "step 0, update of fc.weight: error 0.766, bound 0.167"
+std::string headline(const Finding& finding);
+Json::Value to_json(const Finding& finding);
 
 std::string to_text(const Report& report);
 Json::Value to_json(const Report& report);

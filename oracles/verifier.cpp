@@ -38,6 +38,7 @@ struct Verifier::State {
   void check_loss_scale(const Step& step, bool skipped);
   void add_model(const Step& step, const ModelResult& model, const std::optional<Diagnosis>& diagnosis);
   std::optional<Diagnosis> check_update(const Replayer& replayer);
+  void draw_worst(const Replayer& replayer, const Replayed& replayed);
   void check_skip(const Replayer& replayer, bool overflowed);
   void pass_over(const Step& step);
   void add(const Step& step, const Comparison& comparison, std::span<const Departure> departures);
@@ -140,7 +141,8 @@ void Verifier::State::add_model(const Step& step, const ModelResult& model,
                              .micro_batch = c.micro_batch};
     if (c.error <= c.bound ||
         ledger.add(finding, reduced ? departures(diagnosis, c.parameter) : std::span<const Departure>())) {
-      ledger.count(c.quantity, c.error, c.error == 0 ? 0 : c.error / c.bound);
+      ledger.count(
+          {step.index, c.parameter, c.quantity, c.error, c.error == 0 ? 0 : c.error / c.bound, c.bound});
     }
   }
 }
@@ -184,10 +186,41 @@ std::optional<Diagnosis> Verifier::State::check_update(const Replayer& replayer)
        diagnosis ? diagnosis->replayed.comparisons : std::vector<Comparison>()) {
     if (ledger.allows(explained(comparison))) ledger.count(comparison);
   }
+  if (run.options.draws) draw_worst(replayer, replayed);
   // Unrecorded state follows what the trainer did, so that one fault does not spoil every later step.
   memory = std::move(diagnosis ? diagnosis->replayed.memory : replayed.memory);
   if (step.holds_parts) ledger.mark(Check::kReduction);
   return diagnosis;
+}
+
+// Replays the step's worst matrix once more, this time keeping where its error lies.
+void Verifier::State::draw_worst(const Replayer& replayer, const Replayed& replayed) {
+  std::vector<const ParameterSpec*> specs;
+  for (const ParameterGroup& group : run.header.recipe.groups) {
+    for (const ParameterSpec& spec : group.parameters) specs.push_back(&spec);
+  }
+  const Comparison* worst = nullptr;
+  for (const Comparison& c : replayed.comparisons) {
+    if (c.quantity != kUpdate && c.quantity != kReduction) continue;
+    const bool cut = !run.layout.empty() && run.layout[c.parameter].size() > 1;
+    if (ledger.figures().takes({replayer.step().index, c.ratio, specs[c.parameter]->shape.size() > 1, cut}))
+      worst = &c;
+  }
+  if (worst == nullptr) return;
+  const ParameterSpec& spec = *specs[worst->parameter];
+  HeatMap map(spec.shape, run.layout.empty() ? std::vector<Shard>() : run.layout[worst->parameter]);
+  const ElementSample* sample = run.header.sample_of(spec.name);
+  Step watched = replayer.step();
+  watched.watch = [&](std::string_view quantity, const Range& range, const Lane& recorded,
+                      const Lane& expected) {
+    for (int i = 0; quantity == worst->quantity && i < range.count; ++i) {
+      const int64_t index = range.begin + i;
+      map.add(sample != nullptr ? sample->position_of(index) : index, recorded[i], expected[i]);
+    }
+  };
+  Replayer(watched, intended, memory).fits(intended, memory, worst->parameter);
+  ledger.figures().set_heat_map(
+      map.to_json({watched.index, spec.name, worst->quantity, worst->error, worst->ratio}));
 }
 
 void Verifier::State::check_skip(const Replayer& replayer, bool overflowed) {

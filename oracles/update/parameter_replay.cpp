@@ -140,6 +140,7 @@ void ParameterReplay::judge_reduction() {
     read(*gradient_.reduced(), range, recorded);
     for (int i = 0; i < range.count; ++i) sum.bias[i] += stored.limit(sum.value[i]);
     gauge.add(range, recorded, sum, sum.value);
+    if (step_.watch) step_.watch(kReduction, range, recorded, sum.value);
   });
   add(gauge.result(kReduction, all_fp64_));
 }

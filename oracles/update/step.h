@@ -99,6 +99,9 @@ struct Step {
   std::vector<double> shares;
   bool holds_parts = false;                    // Whether any rank recorded a gradient of its own.
   std::shared_ptr<const ZenFlowStep> zenflow;  // Null without ZenFlow, or if it cannot be followed.
+  // If set, it is shown each tile of an update or a reduction as that is compared.
+  std::function<void(std::string_view quantity, const Range&, const Lane& recorded, const Lane& expected)>
+      watch;
 
  private:
   std::shared_ptr<const Snapshot> own_before_;

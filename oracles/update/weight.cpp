@@ -13,7 +13,8 @@ Tensor find_weight(const Snapshot& snapshot, const std::string& name) {
 }
 
 WeightChange::WeightChange(const Step& step, int parameter, const ParameterFormula& formula)
-    : coupled_decay_(formula.decoupled_decay ? 0 : formula.rule.weight_decay),
+    : step_(step),
+      coupled_decay_(formula.decoupled_decay ? 0 : formula.rule.weight_decay),
       decoupled_decay_(formula.decoupled_decay ? formula.rule.weight_decay : 0),
       arithmetic_(step.run->arithmetic),
       master_(arithmetic_),
@@ -76,6 +77,7 @@ void WeightChange::apply(const Range& range, Tile& direction, Lane& recorded) co
     direction.value[i] = -rate * (direction.value[i] + decay);
     recorded[i] -= old[i];
   }
+  if (step_.watch) step_.watch(kUpdate, range, recorded, direction.value);
 }
 
 }  // namespace lockstep::oracles::update

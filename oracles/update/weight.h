@@ -29,6 +29,7 @@ class WeightChange {
   double rate() const { return rate_.value; }
 
  private:
+  const Step& step_;
   Tensor before_;
   Tensor after_;
   Scalar rate_;
