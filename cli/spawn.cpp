@@ -13,6 +13,7 @@
 
 #include "common/error.h"
 #include "common/json.h"
+#include "common/temp_folder.h"
 
 namespace lockstep::cli {
 namespace {
@@ -25,29 +26,6 @@ constexpr const char* kFolderVariable = "LOCKSTEP_JOB_DIR";
 // each rank and notes its status. The shells of ranks that mpirun then ends are ended with them.
 constexpr const char* kWatchRank =
     R"(exec 3>&2 2>/dev/null; (exec "$@" 2>&3); status=$?; echo $status > "$LOCKSTEP_JOB_DIR/status-$OMPI_COMM_WORLD_RANK"; exit $status)";
-
-class JobFolder {
- public:
-  JobFolder() {
-    std::error_code error;
-    std::string pattern = fs::temp_directory_path(error) / "lockstep-XXXXXX";
-    if (error || mkdtemp(pattern.data()) == nullptr) {
-      throw UnavailableError("cannot make a temporary folder for the ranks; set TMPDIR to a writable one");
-    }
-    path_ = pattern;
-  }
-  ~JobFolder() {
-    std::error_code ignored;
-    fs::remove_all(path_, ignored);
-  }
-  JobFolder(const JobFolder&) = delete;
-  JobFolder& operator=(const JobFolder&) = delete;
-
-  const fs::path& path() const { return path_; }
-
- private:
-  fs::path path_;
-};
 
 fs::path outcome_file(const fs::path& folder, int rank) {
   return folder / fmt::format("outcome-{}.json", rank);
@@ -132,7 +110,7 @@ Outcome spawn_ranks(const Case& run, const std::vector<std::string>& arguments) 
   const std::optional<fs::path> mpirun = find_mpirun();
   if (!mpirun)
     throw UnavailableError("mpirun is not on PATH; install Open MPI (openmpi-bin), or use --backend sim");
-  const JobFolder folder;
+  const TempFolder folder;
   write_text_file(folder.path() / "case.json", to_json_text(to_json(run)));
   setenv(kFolderVariable, folder.path().c_str(), /*overwrite=*/1);
   const int status = run_to_end(mpirun_command(*mpirun, ranks, arguments));

@@ -1,2 +1,2 @@
 find_package(rapidcheck REQUIRED)
-lockstep_component(properties PUBLIC lockstep_engine lockstep_oracles PRIVATE rapidcheck)
+lockstep_component(properties PUBLIC lockstep_engine lockstep_oracles PRIVATE lockstep_reference rapidcheck)

@@ -12,6 +12,7 @@
 #include "common/json.h"
 #include "properties/fuzz/generator.h"
 #include "properties/fuzz/last_words.h"
+#include "properties/subjects/examination.h"
 
 namespace lockstep::properties::fuzz {
 namespace {
@@ -42,18 +43,6 @@ void share_out(int threads, const std::function<bool(int64_t)>& work) {
   for (std::future<void>& other : others) other.get();
 }
 
-std::string for_shell(const fs::path& file) {
-  constexpr std::string_view kPlain = "/._-+";
-  std::string path = file.string();
-  if (std::all_of(path.begin(), path.end(),
-                  [&](unsigned char c) { return std::isalnum(c) || kPlain.find(c) != kPlain.npos; })) {
-    return path;
-  }
-  std::string quoted = "'";
-  for (const char c : path) quoted += c == '\'' ? std::string(R"('\'')") : std::string(1, c);
-  return quoted + "'";
-}
-
 std::string replay_command(const fs::path& file, Property property, const Bug* bug) {
   const std::string path = for_shell(file);
   if (bug != nullptr && (property == Property::kReference || property == Property::kFaults))
@@ -73,10 +62,17 @@ class Driver {
 
   Campaign run() {
     const std::clock_t cpu_start = std::clock();
-    share_out(threads_, [&](int64_t index) { return try_case(index); });
+    share_out(threads_, [&](int64_t) { return try_next_case(); });
     campaign_.seconds = seconds_since(start_);
-    if (!bench_.job) campaign_.cpu_seconds = static_cast<double>(std::clock() - cpu_start) / CLOCKS_PER_SEC;
-    shrink_failures();
+    if (options_.subject != nullptr) {
+      trace_to_causes();
+    } else {
+      if (!bench_.job) campaign_.cpu_seconds = static_cast<double>(std::clock() - cpu_start) / CLOCKS_PER_SEC;
+      shrink_failures();
+    }
+    campaign_.search.seed = options_.seed;
+    campaign_.search.digest = digest_of(space_, options_.seed, campaign_.search.drawn);
+    campaign_.had_baseline = options_.baseline.has_value();
     campaign_.shrink_seconds = seconds_since(start_) - campaign_.seconds;
     if (options_.save_unchecked && options_.root) {
       for (const int64_t index : examples(&Tally::Precision::unchecked))
@@ -93,6 +89,10 @@ class Driver {
   }
 
   Judgement judge_draw(const Draw& draw, int64_t index) const {
+    if (options_.subject != nullptr) {
+      ++subject_runs_;
+      return subjects::examine(*options_.subject, Run(case_of(draw)), {}).judgement;
+    }
     const auto* name =
         std::find(kPropertyNames.begin(), kPropertyNames.end(), space_.label_of(draw, "property"));
     const auto property = static_cast<Property>(name - kPropertyNames.begin());
@@ -109,22 +109,74 @@ class Driver {
     }
   }
 
-  bool try_case(int64_t index) {
+  // A race in a subject can pass in one run and fail in the next. So a symptom that the baseline has in other
+  // cases is new only if this case shows it every time.
+  bool is_known(const Draw& draw, int64_t index, const std::string& symptom) const {
+    constexpr int kRepeats = 3;
+    if (!options_.baseline) return false;
+    if (options_.baseline->has(index, symptom)) return true;
+    if (options_.subject == nullptr || !options_.baseline->has_anywhere(symptom)) return false;
+    for (int repeat = 0; repeat < kRepeats; ++repeat) {
+      if (!judge_draw(draw, index).symptoms.contains(symptom)) return true;
+    }
+    return false;
+  }
+
+  bool try_next_case() {
     std::unique_lock lock(mutex_);
     Tally& tally = campaign_.tally;
     const bool done = (options_.interrupted != nullptr && *options_.interrupted) ||
-                      (options_.cases && index >= *options_.cases) ||
+                      (options_.cases && campaign_.search.drawn >= *options_.cases) ||
                       (options_.seconds && seconds_since(start_) >= *options_.seconds) ||
-                      (options_.failures && tally.failed >= *options_.failures);
+                      (options_.failures && tally.failed - tally.known_failures >= *options_.failures);
     if (bench_.from_root(done) != 0) return false;
+    const int64_t index = campaign_.search.drawn++;
     lock.unlock();
     const Draw draw = generate(space_, options_.seed, index);
     const Judgement judgement = judge_draw(draw, index);
+    std::set<std::string> fresh = symptoms_of(judgement);
+    std::erase_if(fresh, [&](const std::string& symptom) { return is_known(draw, index, symptom); });
     lock.lock();
-    tally.add(index, draw, judgement);
+    tally.add(index, draw, judgement, /*known=*/judgement.failed() && fresh.empty());
+    if (judgement.failed()) campaign_.search.failed[index] = symptoms_of(judgement);
+    for (const auto& [symptom, detail] : judgement.symptoms) {
+      if (fresh.contains(symptom)) sightings_.push_back({index, draw, with_symptom(judgement, symptom)});
+    }
     report(
         fmt::format("{} cases judged, {} failed, {} unchecked", tally.judged, tally.failed, tally.unchecked));
     return true;
+  }
+
+  void trace_to_causes() {
+    subjects::Subject& subject = *options_.subject;
+    const Clock::time_point start = Clock::now();
+    const auto out_of_time = [&] {
+      return options_.shrink_seconds && seconds_since(start) >= *options_.shrink_seconds;
+    };
+    const Triage triage{[&](const Draw& draw) { return judge_draw(draw, 0); }, out_of_time,
+                        [&](std::string_view doing) { report(doing); }};
+    std::map<int64_t, int> uses;  // One case can lead to several causes.
+    for (const Cause& cause : group_by_cause(space_, std::move(sightings_), triage)) {
+      const int64_t index = cause.first.index;
+      const int use = uses[index]++;
+      Failure failure{index, cause.first.judgement, cause.smallest.judgement,
+                      save(cause.smallest.draw, "case", index, use == 0 ? "" : fmt::format("-{}", use))};
+      failure.replay = fmt::format("lockstep verify {} {}", for_shell(failure.file), subject.option());
+      failure.cases = cause.cases;
+      failure.state = cause.state;
+      failure.trigger = trigger_text(space_, cause);
+      if (cause.state == Cause::State::kShrunk) {
+        const fs::path script = fs::path(failure.file).replace_extension(".py");
+        report("trying " + script.string());
+        const std::optional<bool> shows = subject.write_script(Run(case_of(cause.smallest.draw)), script);
+        if (shows) failure.script = script;
+        failure.script_shows_fault = shows.value_or(false);
+      }
+      campaign_.failures.push_back(std::move(failure));
+    }
+    campaign_.subject = subject.name();
+    campaign_.subject_runs = subject_runs_;
+    campaign_.subject_cpu_seconds = subject.stop();
   }
 
   void report(std::string_view doing) const {
@@ -167,7 +219,7 @@ class Driver {
   Failure shrink_case(int64_t index) const {
     const Judgement drawn = judge_draw(generate(space_, options_.seed, index), index);
     Failure failure{index, drawn, drawn};
-    const Draw smallest = shrink(space_, options_.seed, index, [&](const Draw& draw) {
+    const Draw smallest = shrink(space_, generate(space_, options_.seed, index), [&](const Draw& draw) {
       Judgement judgement = judge_draw(draw, index);
       if (bench_.from_root(judgement.failed() && judgement.kind == drawn.kind) == 0) return false;
       if (bench_.bug != nullptr && !passes_without_bug(draw)) return false;
@@ -180,11 +232,12 @@ class Driver {
     return failure;
   }
 
-  fs::path save(const Draw& draw, std::string_view prefix, int64_t index) const {
+  fs::path save(const Draw& draw, std::string_view prefix, int64_t index,
+                std::string_view suffix = {}) const {
     std::error_code ignored;  // Writing the file reports the cause.
     fs::create_directories(options_.folder, ignored);
-    fs::path file = options_.folder / fmt::format("{}-{}-{}.json", bench_.bug ? bench_.bug->name : prefix,
-                                                  options_.seed, index);
+    fs::path file = options_.folder / fmt::format("{}-{}-{}{}.json", bench_.bug ? bench_.bug->name : prefix,
+                                                  options_.seed, index, suffix);
     write_text_file(file, to_json_text(to_json(case_of(draw))) + "\n");
     return file;
   }
@@ -196,9 +249,22 @@ class Driver {
   const Clock::time_point start_ = Clock::now();
   std::mutex mutex_;
   Campaign campaign_;
+  std::vector<Sighting> sightings_;
+  mutable std::atomic<int64_t> subject_runs_ = 0;
 };
 
 }  // namespace
+
+std::string for_shell(const std::string& text) {
+  constexpr std::string_view kPlain = "/._-+";
+  if (std::all_of(text.begin(), text.end(),
+                  [&](unsigned char c) { return std::isalnum(c) || kPlain.find(c) != kPlain.npos; })) {
+    return text;
+  }
+  std::string quoted = "'";
+  for (const char c : text) quoted += c == '\'' ? std::string(R"('\'')") : std::string(1, c);
+  return quoted + "'";
+}
 
 Campaign run_campaign(const Space& space, const Bench& bench, const CampaignOptions& options) {
   return Driver(space, bench, options).run();

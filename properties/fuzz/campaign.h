@@ -8,7 +8,10 @@
 #include <string>
 #include <vector>
 
+#include "properties/fuzz/baseline.h"
+#include "properties/fuzz/causes.h"
 #include "properties/fuzz/tally.h"
+#include "properties/subjects/subject.h"
 
 namespace lockstep::properties::fuzz {
 
@@ -18,6 +21,10 @@ struct CampaignOptions {
   std::optional<double> seconds;
   std::optional<int64_t> failures;
   const std::atomic<bool>* interrupted = nullptr;
+
+  subjects::Subject* subject = nullptr;  // Trains in place of the engine.
+  std::optional<double> shrink_seconds;  // For all of a subject's failures together.
+  std::optional<Baseline> baseline;      // Its failures are counted, but not shrunk or listed.
 
   uint64_t seed = 0;
   int threads = 1;
@@ -34,16 +41,31 @@ struct Failure {
   Judgement shrunk;
   std::filesystem::path file;
   std::string replay;  // A shell command.
+
+  // Of a subject's failure, which stands for all that have the same cause.
+  int64_t cases = 0;
+  Cause::State state = Cause::State::kShrunk;
+  std::string trigger;
+  std::filesystem::path script;  // Empty if the subject wrote none.
+  bool script_shows_fault = false;
 };
 
 struct Campaign {
   Tally tally;
+  std::string subject;  // Empty for the engine.
+  Baseline search;      // For later runs.
+  bool had_baseline = false;
   std::vector<Failure> failures;
   std::vector<std::filesystem::path> unchecked_files;
   double seconds = 0;      // Of the search; shrinking follows it.
   double cpu_seconds = 0;  // Of the search; 0 in a job, whose other processes are not counted.
   double shrink_seconds = 0;
+  double subject_cpu_seconds = 0;  // Of its processes, from their start to the end of shrinking.
+  int64_t subject_runs = 0;        // In that time.
 };
+
+// One word of a shell command.
+std::string for_shell(const std::string& text);
 
 Campaign run_campaign(const Space& space, const Bench& bench, const CampaignOptions& options);
 

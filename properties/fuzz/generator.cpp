@@ -41,32 +41,26 @@ rc::Seq<Candidate> simpler(const Space& space, const Candidate& from) {
   return rc::seq::fromContainer(std::move(candidates));
 }
 
-rc::Gen<Candidate> candidates(const Space& space) {
-  const size_t count = space.features().size();
-  auto tickets = rc::gen::container<std::vector<int64_t>>(count + 1, rc::gen::inRange<int64_t>(0, kTickets));
-  auto drawn =
-      rc::gen::map(rc::gen::noShrink(std::move(tickets)), [&space, count](const std::vector<int64_t>& own) {
-        Candidate candidate{{.seed = static_cast<uint64_t>(own.back())}};
-        for (size_t feature = 0; feature < count; ++feature)
-          candidate.draw.values.push_back(pick(space, feature, own[feature]));
-        return candidate;
-      });
-  return rc::gen::shrink(std::move(drawn), [&space](const Candidate& from) { return simpler(space, from); });
-}
-
-rc::Shrinkable<Candidate> sample(const Space& space, uint64_t seed, int64_t index) {
-  return candidates(space)(rc::Random(RandomStream(seed, "cases").bits(index)), rc::kNominalSize);
-}
-
 }  // namespace
 
 Draw generate(const Space& space, uint64_t seed, int64_t index) {
-  return sample(space, seed, index).value().draw;
+  const size_t count = space.features().size();
+  const std::vector<int64_t> tickets =
+      rc::gen::container<std::vector<int64_t>>(count + 1, rc::gen::inRange<int64_t>(0, kTickets))(
+          rc::Random(RandomStream(seed, "cases").bits(index)), rc::kNominalSize)
+          .value();
+  Draw draw{.seed = static_cast<uint64_t>(tickets.back())};
+  for (size_t feature = 0; feature < count; ++feature)
+    draw.values.push_back(pick(space, feature, tickets[feature]));
+  return draw;
 }
 
-Draw shrink(const Space& space, uint64_t seed, int64_t index, const std::function<bool(const Draw&)>& fails) {
+Draw shrink(const Space& space, const Draw& from, const std::function<bool(const Draw&)>& fails) {
   const auto still_fails = [&](const Candidate& candidate) { return fails(candidate.draw); };
-  return rc::shrinkable::findLocalMin(sample(space, seed, index), still_fails).first.draw;
+  Candidate best{from};
+  while (rc::Maybe<Candidate> found = rc::seq::filter(simpler(space, best), still_fails).next())
+    best = *found;
+  return best.draw;
 }
 
 }  // namespace lockstep::properties::fuzz

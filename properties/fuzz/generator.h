@@ -11,7 +11,7 @@ namespace lockstep::properties::fuzz {
 // Case number `index` of `seed`. It depends on nothing else, so threads and ranks need not agree on an order.
 Draw generate(const Space& space, uint64_t seed, int64_t index);
 
-// Simplifies that case for as long as it `fails`. In the result, no one feature can be made simpler.
-Draw shrink(const Space& space, uint64_t seed, int64_t index, const std::function<bool(const Draw&)>& fails);
+// Simplifies a case for as long as it `fails`. In the result, no one feature can be made simpler.
+Draw shrink(const Space& space, const Draw& from, const std::function<bool(const Draw&)>& fails);
 
 }  // namespace lockstep::properties::fuzz

@@ -20,17 +20,6 @@ namespace {
 
 using oracles::Verdict;
 
-std::string without_figures(const std::string& text) {
-  static const std::regex figure(R"(\b(\d[\d.e+-]*|inf)\b)");
-  return std::regex_replace(text, figure, "N");
-}
-
-std::string describe(const oracles::Finding& finding) {
-  return fmt::format("at step {}{}{}, an error of {:.3g} against a bound of {:.3g}{}{}", finding.step,
-                     finding.parameter.empty() ? "" : " in ", finding.parameter, finding.error, finding.bound,
-                     finding.explanation.empty() ? "" : ": ", finding.explanation);
-}
-
 // One case on its way through the properties.
 class Trial {
  public:
@@ -188,6 +177,17 @@ class Trial {
 };
 
 }  // namespace
+
+std::string without_figures(const std::string& text) {
+  static const std::regex figure(R"(\b(\d[\d.e+-]*|inf)\b)");
+  return std::regex_replace(text, figure, "N");
+}
+
+std::string describe(const oracles::Finding& finding) {
+  return fmt::format("at step {}{}{}, an error of {:.3g} against a bound of {:.3g}{}{}", finding.step,
+                     finding.parameter.empty() ? "" : " in ", finding.parameter, finding.error, finding.bound,
+                     finding.explanation.empty() ? "" : ": ", finding.explanation);
+}
 
 int64_t Bench::from_root(int64_t value) const {
   if (!job) return value;

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <functional>
+#include <map>
 #include <span>
 #include <string>
 #include <string_view>
@@ -47,6 +48,9 @@ struct Judgement {
   std::string kind;       // Of the failure, or why the case is unchecked; the same for like cases.
   std::string detail;     // The same, for this case.
   bool internal = false;  // The failure was an exception that no command should end with.
+  bool refused = false;   // An outside subject declined the case, which leaves it unchecked.
+  // Of an outside subject: every kind of failure that the case showed, with its detail.
+  std::map<std::string, std::string> symptoms;
 
   DType precision = DType::kF32;
   int ranks = 0;
@@ -60,6 +64,10 @@ struct Judgement {
 
   bool failed() const { return verdict == oracles::Verdict::kFail; }
 };
+
+// A message, made the same for like cases.
+std::string without_figures(const std::string& text);
+std::string describe(const oracles::Finding& finding);
 
 // Checks kAccepted and kReference, and then `others`, up to the first failure. In a job of real processes,
 // what a rank throws while it trains is passed on, since the job cannot go on.

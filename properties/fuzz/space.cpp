@@ -31,18 +31,23 @@ std::vector<std::string> split(std::string_view text, char separator) {
 
 void add_word(Feature& feature, const std::string& word) {
   const std::vector<std::string> weighted = split(word, ':');
-  const std::vector<std::string> named = split(weighted.at(0), '=');
+  const double weight = weighted.size() == 2 ? std::strtod(weighted[1].c_str(), nullptr) : 0;
+  if (!(weight > 0 && weight < 1e9) || weighted[0].empty() || weighted[0].ends_with('=') ||
+      feature.labels.size() == std::numeric_limits<Labels>::digits) {
+    throw InputError(fmt::format("the feature {} takes up to 64 words like label=value,value:weight, not {}",
+                                 feature.row.name, word));
+  }
+  const std::vector<std::string> named = split(weighted[0], '=');
   std::vector<std::string> texts = split(named.back(), ',');
   for (std::string& text : texts) {
     const bool written = !text.starts_with('~');
     if (!written) text.erase(0, 1);
     feature.values.push_back({written ? parse_assigned(text, word) : Json::Value(), feature.labels.size(),
-                              std::stod(weighted.at(1)) / static_cast<double>(texts.size())});
+                              weight / static_cast<double>(texts.size())});
   }
   feature.labels.push_back(named.size() > 1    ? named.front()
                            : texts.size() == 1 ? texts.front()
                                                : fmt::format("{}-{}", texts.front(), texts.back()));
-  LOCKSTEP_CHECK(feature.labels.size() <= std::numeric_limits<Labels>::digits);
 }
 
 template <typename Rows>
@@ -55,12 +60,33 @@ std::string names_of(const Rows& rows) {
 }  // namespace
 
 Space::Space(std::span<const FeatureRow> rows, Json::Value base) : base_(std::move(base)) {
-  for (const FeatureRow& row : rows) {
-    Feature feature{.row = row, .needs = parse_terms(row.needs)};
-    for (const std::string& word : split(row.values, ' ')) add_word(feature, word);
-    features_.push_back(std::move(feature));
+  for (const FeatureRow& row : rows) define(row);
+}
+
+void Space::define(const FeatureRow& row) {
+  Feature feature{.row = row};
+  for (const std::string& word : split(row.values, ' ')) add_word(feature, word);
+  if (feature.values.empty()) throw InputError(fmt::format("the feature {} has no values", row.name));
+  const size_t index = find(row.name).value_or(features_.size());
+  features_.resize(std::max(features_.size(), index + 1));
+  allowed_.resize(features_.size(), kAllLabels);
+  features_[index] = std::move(feature);
+  require(row.name, row.needs);
+}
+
+void Space::limit(std::string_view feature, std::string_view labels) {
+  for (const Term& term : parse_terms(fmt::format("{}={}", feature, labels)))
+    allowed_[term.feature] = term.labels;
+  if (labels.empty()) throw InputError(fmt::format("the feature {} has no values left", feature));
+}
+
+void Space::require(std::string_view feature, std::string_view needs) {
+  const size_t index = find(feature).value();
+  for (const Term& term : parse_terms(needs)) {
+    if (term.feature >= index)
+      throw InputError(fmt::format("the feature {} can need only earlier ones, not {}", feature, needs));
+    features_[index].needs.push_back(term);
   }
-  allowed_.assign(features_.size(), kAllLabels);
 }
 
 std::optional<size_t> Space::find(std::string_view feature) const {
@@ -112,11 +138,12 @@ void Space::keep_only(const std::string& word) {
   if (!find(subject)) {
     const bool known = std::any_of(feature_rows().begin(), feature_rows().end(),
                                    [&](const FeatureRow& row) { return row.name == subject; });
+    std::vector<FeatureRow> rows(features_.size());
+    std::transform(features_.begin(), features_.end(), rows.begin(), [](const Feature& f) { return f.row; });
     throw InputError(
         known ? fmt::format("--only {}: --model or --config decides {}; drop one of them, or use --set", word,
                             subject)
-              : fmt::format("--only {}: {} is no feature; use one of: {}", word, subject,
-                            names_of(feature_rows())));
+              : fmt::format("--only {}: {} is no feature; use one of: {}", word, subject, names_of(rows)));
   }
   for (const Term& term : parse_terms(text)) {
     if (!restrict(term, allowed_))

@@ -49,6 +49,15 @@ class Space {
   // Gives a feature this one value, which need not be among its own.
   void fix(std::string_view feature, const Json::Value& value);
 
+  // The next three fit the space to what an outside subject can do. They throw InputError for bad text.
+  // Takes the place of the row of that name, or else comes last. The row's texts must outlive the space.
+  void define(const FeatureRow& row);
+  // Where the feature is present, it has one of these labels: `label|label`.
+  void limit(std::string_view feature, std::string_view labels);
+  // The feature is absent unless these terms hold too.
+  void require(std::string_view feature, std::string_view needs);
+
+  std::optional<size_t> find(std::string_view feature) const;
   const std::vector<Feature>& features() const { return features_; }
   bool allows(size_t feature, size_t value) const;
   // Whether some case meets all the terms.
@@ -60,7 +69,6 @@ class Space {
   Case case_of(const Draw& draw) const;
 
  private:
-  std::optional<size_t> find(std::string_view feature) const;
   // Terms on features that this space lacks are left out: the base has settled those.
   std::vector<Term> parse_terms(std::string_view text) const;
   // Returns whether any case is left.

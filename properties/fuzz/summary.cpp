@@ -57,10 +57,12 @@ std::string precisions_text(const Tally& tally) {
     for (const auto& [why, group] : precision.unchecked)
       text += fmt::format("  {} unchecked: {}\n", group.count, why);
   }
+  for (const auto& [why, group] : tally.refusals) text += fmt::format("{} refused: {}\n", group.count, why);
   return text;
 }
 
-std::string coverage_text(const Tally& tally) {
+// Edges are read from the engine's layout, which an outside subject does not have.
+std::string coverage_text(const Tally& tally, bool with_edges) {
   PairCoverage::Summary pairs = tally.pairs.summary();
   std::string text = fmt::format("\npairs of feature values: {} of {} reached\n",
                                  pairs.valid - std::ssize(pairs.missed), pairs.valid);
@@ -69,6 +71,7 @@ std::string coverage_text(const Tally& tally) {
     pairs.missed.emplace_back("and more; see --json");
   }
   for (const std::string& pair : pairs.missed) text += fmt::format("  missed {}\n", pair);
+  if (!with_edges) return text;
   text += fmt::format("edge cases: {} of {} reached\n",
                       std::ssize(tally.edges) - std::count(tally.edges.begin(), tally.edges.end(), 0),
                       edges().size());
@@ -91,16 +94,45 @@ Json::Value to_json(const Groups& groups) {
   return json;
 }
 
-Json::Value coverage_json(const Tally& tally) {
+Json::Value coverage_json(const Tally& tally, bool with_edges) {
   const PairCoverage::Summary pairs = tally.pairs.summary();
   Json::Value json;
   json["valid_pairs"] = pairs.valid;
   json["reached_pairs"] = pairs.valid - std::ssize(pairs.missed);
   json["missed_pairs"] = to_json_list(pairs.missed);
-  for (size_t i = 0; i < edges().size(); ++i) json["edges"][std::string(edges()[i].name)] = tally.edges[i];
+  for (size_t i = 0; with_edges && i < edges().size(); ++i)
+    json["edges"][std::string(edges()[i].name)] = tally.edges[i];
   json["properties"] = Json::objectValue;
   for (const auto& [name, count] : tally.properties) json["properties"][name] = count;
   return json;
+}
+
+std::string state_name(const Failure& failure) {
+  constexpr std::array kNames = {"shrunk", "intermittent", "unshrunk"};
+  return kNames.at(static_cast<size_t>(failure.state));
+}
+
+std::string cause_text(const Failure& failure) {
+  std::string text = fmt::format("\n{}, in {} case{}\n  {}\n", failure.shrunk.kind, failure.cases,
+                                 failure.cases == 1 ? "" : "s", failure.shrunk.detail);
+  if (failure.state == Cause::State::kShrunk) {
+    text += fmt::format("  needs: {}\n", failure.trigger.empty() ? "nothing unusual" : failure.trigger);
+  } else {
+    text += failure.state == Cause::State::kIntermittent ? "  not shrunk: it did not fail so again\n"
+                                                         : "  not fully shrunk: --shrink-seconds ran out\n";
+  }
+  text += fmt::format("  replay: {}\n", failure.replay);
+  if (failure.script.empty()) return text;
+  return text + fmt::format("  script: {}, which {} by itself\n", failure.script.string(),
+                            failure.script_shows_fault ? "shows a fault" : "does NOT show the fault");
+}
+
+void add_cause(const Failure& failure, Json::Value& entry) {
+  entry["cases"] = failure.cases;
+  entry["state"] = state_name(failure);
+  entry["needs"] = failure.trigger;
+  entry["script"] = failure.script.empty() ? Json::Value() : failure.script.string();
+  entry["script_shows_fault"] = failure.script_shows_fault;
 }
 
 }  // namespace
@@ -125,11 +157,16 @@ std::string to_text(const Campaign& campaign) {
   std::string text = fmt::format("{} cases judged in {:.1f} s", tally.judged, campaign.seconds);
   if (campaign.cpu_seconds > 0)
     text += fmt::format("; {:.0f} multi-rank cases a second on each core", multi_rank_rate(campaign));
+  if (!campaign.subject.empty()) text += " on " + campaign.subject;
   text += '\n';
-  text += precisions_text(tally) + distributions_text(tally) + coverage_text(tally);
+  text += precisions_text(tally) + distributions_text(tally) + coverage_text(tally, campaign.subject.empty());
   for (const std::filesystem::path& file : campaign.unchecked_files)
     text += fmt::format("saved {}\n", file.string());
   for (const Failure& failure : campaign.failures) {
+    if (!campaign.subject.empty()) {
+      text += cause_text(failure);
+      continue;
+    }
     text += fmt::format(
         "\ncase {} failed {}  shrunk from {} ranks and {} parameters to {} and {}\n  replay: {}\n",
         failure.index, to_text(failure.shrunk), failure.drawn.ranks, failure.drawn.parameters,
@@ -151,6 +188,15 @@ Json::Value to_json(const Campaign& campaign) {
     json["cpu_seconds"] = campaign.cpu_seconds;
     json["multi_rank_cases_per_core_second"] = multi_rank_rate(campaign);
   }
+  if (!campaign.subject.empty()) {
+    json["subject"] = campaign.subject;
+    json["refused"] = tally.refused;
+    json["refused_by_reason"] = to_json(tally.refusals);
+    json["subject_runs"] = campaign.subject_runs;
+    json["subject_cpu_seconds"] = campaign.subject_cpu_seconds;
+  }
+  if (campaign.had_baseline) json["known_failures"] = tally.known_failures;
+  json["search"] = to_json(campaign.search);
   json["failures"] = json["unchecked_cases"] = Json::arrayValue;
   for (const Failure& failure : campaign.failures) {
     Json::Value& entry = json["failures"].append(to_json(failure.shrunk));
@@ -158,6 +204,7 @@ Json::Value to_json(const Campaign& campaign) {
     entry["replay"] = failure.replay;
     entry["index"] = failure.index;
     entry["drawn"] = to_json(failure.drawn);
+    if (!campaign.subject.empty()) add_cause(failure, entry);
   }
   for (const std::filesystem::path& file : campaign.unchecked_files)
     json["unchecked_cases"].append(file.string());
@@ -173,7 +220,7 @@ Json::Value to_json(const Campaign& campaign) {
     entry["error_over_bound"] = to_json(precision.worst_ratio);
   }
   for (const auto& [name, distribution] : tally.sizes) json["sizes"][name] = to_json(distribution);
-  json["coverage"] = coverage_json(tally);
+  json["coverage"] = coverage_json(tally, campaign.subject.empty());
   return json;
 }
 

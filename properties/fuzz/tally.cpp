@@ -66,13 +66,18 @@ PairCoverage::Summary PairCoverage::summary() const {
 Tally::Tally(const Space& space, size_t examples_per_group)
     : examples(examples_per_group), pairs(space), edges(fuzz::edges().size()), space_(space) {}
 
-void Tally::add(int64_t index, const Draw& draw, const Judgement& judgement) {
+void Tally::add(int64_t index, const Draw& draw, const Judgement& judgement, bool known) {
   const auto join = [&](Group& group) {
     ++group.count;
+    if (known) return;
     std::vector<int64_t>& first = group.first_cases;
     first.insert(std::upper_bound(first.begin(), first.end(), index), index);
     first.resize(std::min(first.size(), examples));
   };
+  if (judgement.refused) {
+    ++refused;
+    return join(refusals[judgement.kind]);
+  }
   Precision& precision = precisions[judgement.precision];
   if (judgement.verdict == oracles::Verdict::kUnchecked) {
     ++unchecked;
@@ -83,6 +88,7 @@ void Tally::add(int64_t index, const Draw& draw, const Judgement& judgement) {
   multi_rank += judgement.ranks > 1 ? 1 : 0;
   if (judgement.failed()) {
     ++failed;
+    known_failures += known ? 1 : 0;
     return join(precision.failures[fmt::format("{}: {}", name_of(judgement.property), judgement.kind)]);
   }
   ++properties[space_.label_of(draw, "property")];

@@ -59,14 +59,17 @@ struct Tally {
 
   Tally(const Space& space, size_t examples_per_group);
 
-  // Coverage and distributions count only the cases that pass.
-  void add(int64_t index, const Draw& draw, const Judgement& judgement);
+  // Coverage and distributions count only the cases that pass. A `known` failure is no example.
+  void add(int64_t index, const Draw& draw, const Judgement& judgement, bool known = false);
 
   size_t examples;
   int64_t judged = 0;
   int64_t multi_rank = 0;  // Of the judged.
   int64_t failed = 0;
+  int64_t known_failures = 0;  // Of the failed, those that the baseline has too.
   int64_t unchecked = 0;
+  int64_t refused = 0;
+  std::map<std::string, Group> refusals;  // An outside subject's, by message.
   std::map<DType, Precision> precisions;
   std::map<std::string, int64_t> properties;  // How many cases were drawn for each.
   PairCoverage pairs;

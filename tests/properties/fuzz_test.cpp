@@ -203,7 +203,7 @@ TEST(FuzzSpace, ShrinkingKeepsJustWhatTheFailureNeeds) {
   };
   int64_t index = 0;
   while (!fails(generate(space, 5, index))) ++index;
-  const Draw smallest = shrink(space, 5, index, fails);
+  const Draw smallest = shrink(space, generate(space, 5, index), fails);
   std::vector<std::string> kept;
   for (size_t i = 0; i < smallest.values.size(); ++i) {
     const std::string_view name = space.features()[i].row.name;
