@@ -167,11 +167,13 @@ PassResult Transformer<T>::run(const TokenBatch& batch, double gradient_scale, c
                                const std::optional<PassNoise>& noise, const std::vector<bool>& wanted) {
   LOCKSTEP_CHECK(batch.length > 0 && !batch.ids.empty() && std::ssize(batch.ids) % batch.length == 0);
   LOCKSTEP_CHECK(batch.labels.size() == batch.ids.size());
+  for (const std::vector<int64_t>* by_row : {&batch.mask, &batch.positions, &batch.documents})
+    LOCKSTEP_CHECK(by_row->empty() || by_row->size() == batch.ids.size());
   State& model = *state_;
   nn::Peak forward_peak = 0;
   nn::Peak backward_peak = 0;
   const GradientSink<T> stacking_sink = nn::StackingSink<T>(model.layout, sink);
-  nn::Pass<T> pass{model.spec, model.weights, stacking_sink, model.options.threads};
+  nn::Pass<T> pass{model.spec, batch, model.weights, stacking_sink, model.options.threads};
   for (const nn::Layout::Place& place : model.layout.places)
     pass.awaited.push_back(wanted.empty() || wanted.at(place.stored));
   pass.capacity_factor = model.options.expert_capacity_factor;
@@ -182,9 +184,8 @@ PassResult Transformer<T>::run(const TokenBatch& batch, double gradient_scale, c
     pass.routers.at(layer).routing = batch.routings[layer];
   if (noise) pass.round = nn::Rounding<T>(noise->type, noise->seed, &forward_peak);
 
-  const nn::Rotation<T> rotation(model.frequencies, model.spec.rope.attention_factor, batch.length,
-                                 pass.round);
-  nn::Vocabulary<T> vocabulary(pass, model.layout, batch, model.options.logit_budget_bytes);
+  const nn::Rotation<T> rotation(model.frequencies, model.spec.rope.attention_factor, batch, pass.round);
+  nn::Vocabulary<T> vocabulary(pass, model.layout, model.options.logit_budget_bytes);
   LayerStack<T> layers(pass, model.layout, rotation, model.options);
   nn::RmsNorm<T> final_norm(pass, model.layout.final_norm);
 

@@ -22,6 +22,19 @@ struct TokenBatch {
   std::vector<int64_t> labels;
   // By layer, or empty: the decisions that routers follow. They make those that are missing.
   std::vector<Routing> routings;
+  // By row, or empty.
+  std::vector<int64_t> mask;       // 0 for padding.
+  std::vector<int64_t> positions;  // Of the rotation only.
+  std::vector<int64_t> documents;
+  // A padding token may have no key left to attend to. Fused kernels then give 0, and transformers' eager
+  // attention gives the mean over the whole sequence, the future included.
+  bool blind_rows_average = false;
+
+  bool is_padding(int64_t row) const { return !mask.empty() && mask[row] == 0; }
+  // Whatever causality and windows say.
+  bool hides(int64_t key_row, int64_t query_row) const {
+    return is_padding(key_row) || (!documents.empty() && documents[key_row] != documents[query_row]);
+  }
 
   // The rows that are asked for a label, in order.
   std::vector<int64_t> labelled_rows() const;

@@ -80,7 +80,7 @@ template <typename T>
 template <typename Visit>
 void SelfAttention<T>::for_each_block(const Visit& visit) const {
   const ModelSpec& spec = pass_.spec;
-  const int64_t length = rotation_.length();
+  const int64_t length = pass_.batch.length;
   const int64_t group_size = spec.head_count / spec.kv_head_count;
   const int threads = q_.size() * length < kThreadedWork ? 1 : pass_.threads;
   for_each_task(q_.rows() / length * spec.kv_head_count, threads, [&](int64_t task) {
@@ -90,26 +90,42 @@ void SelfAttention<T>::for_each_block(const Visit& visit) const {
       for (int64_t begin = 0; begin < length; begin += kBlockQueries) {
         const int64_t end = std::min(begin + kBlockQueries, length);
         const int64_t oldest = layout_.window == 0 ? 0 : std::max<int64_t>(0, begin + 1 - layout_.window);
-        visit(Block{start + begin, end - begin, head * spec.head_dim, start + oldest, end - oldest,
-                    kv_head * spec.head_dim, spec.head_dim, begin});
+        const bool all_keys = pass_.batch.blind_rows_average;
+        visit(Block{start + begin, end - begin, head * spec.head_dim, all_keys ? start : start + oldest,
+                    all_keys ? length : end - oldest, kv_head * spec.head_dim, spec.head_dim, begin});
       }
     }
   });
 }
 
-// s = q k' / sqrt(head_dim),  p_ij = exp(s_ij - log sum_j exp(s_ij)) for i - window < j <= i, and 0 elsewhere
+// s = q k' / sqrt(head_dim),  p_ij = exp(s_ij - log sum_j exp(s_ij)) for i - window < j <= i unless the batch
+// hides j, and 0 elsewhere
 template <typename T>
 Matrix<T> SelfAttention<T>::probabilities(const Block& block, Rounding<T>& round) const {
   Matrix<T> s = round(times_transposed<T>(block.queries(q_), block.keys(k_)), block.head_dim);
   s *= score_scale_;
   s = round(std::move(s));
+  const TokenBatch& batch = pass_.batch;
+  std::vector<int64_t> blind;
   for (int64_t i = 0; i < s.rows(); ++i) {
     const int64_t end = block.first_query + i + 1 - block.first_key;
     const int64_t begin = layout_.window == 0 ? 0 : std::max<int64_t>(0, end - layout_.window);
     s.row(i).head(begin) = kMasked<T>;
     s.row(i).tail(s.cols() - end) = kMasked<T>;
+    if (batch.mask.empty() && batch.documents.empty()) continue;
+    int64_t seen = end - begin;
+    for (int64_t j = begin; j < end; ++j) {
+      if (!batch.hides(block.first_key + j, block.first_query + i)) continue;
+      s(i, j) = kMasked<T>;
+      --seen;
+    }
+    if (seen > 0) continue;
+    s.row(i) = 0;
+    if (!batch.blind_rows_average) blind.push_back(i);
   }
-  return round(softmax(std::move(s), round).probabilities);
+  Matrix<T> p = softmax(std::move(s), round).probabilities;
+  for (const int64_t i : blind) p.row(i) = 0;
+  return round(std::move(p));
 }
 
 // o = p v
@@ -121,7 +137,7 @@ void SelfAttention<T>::attend() {
     Rounding<T> round = forward_round_.fork(block.id());
     block.queries(o_) = times<T>(probabilities(block, round), block.keys(v_));
   });
-  o_ = pass_.round(std::move(o_), rotation_.length());
+  o_ = pass_.round(std::move(o_), pass_.batch.length);
 }
 
 // dv = p' do,  dp = do v',  ds_ij = p_ij (dp_ij - do_i . o_i) / sqrt(head_dim),  dq = ds k,  dk = ds' q
@@ -143,7 +159,7 @@ typename SelfAttention<T>::Gradients SelfAttention<T>::attend_backward(const Mat
     block.queries(d.q) = times<T>(ds, block.keys(k_));
     block.keys(d.k) += round(transposed_times<T>(ds, block.queries(q_)));
   });
-  for (Matrix<T>* sum : {&d.q, &d.k, &d.v}) *sum = pass_.round(std::move(*sum), rotation_.length());
+  for (Matrix<T>* sum : {&d.q, &d.k, &d.v}) *sum = pass_.round(std::move(*sum), pass_.batch.length);
   return d;
 }
 

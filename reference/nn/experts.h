@@ -87,8 +87,10 @@ class Experts {
 
   void deliver_zeros(const FeedForwardLayout& expert) {
     const Matrix<T> zeros = Matrix<T>::Zero(pass_.spec.experts.width, x_.cols());
-    for (const LinearLayout& matrix : {expert.gate, expert.up, expert.down})
+    for (const LinearLayout& matrix : {expert.gate, expert.up, expert.down}) {
       pass_.deliver(matrix.weight, zeros);
+      Adapter<T>(pass_, matrix.adapter).deliver();
+    }
   }
 
   Pass<T>& pass_;

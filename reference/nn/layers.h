@@ -1,17 +1,19 @@
 // The linear map and the RMS norm.
 #pragma once
 
-#include "reference/nn/pass.h"
+#include "reference/nn/adapter.h"
 
 namespace lockstep::reference::nn {
 
-// y = x W' + b
+// y = x W' + b, and what the adapter adds
 template <typename T>
 Matrix<T> linear(Pass<T>& pass, const LinearLayout& layout, const Matrix<T>& x) {
   Matrix<T> y = pass.round(times_transposed<T>(x, *pass.weights.get(layout.weight), pass.threads), x.cols());
-  if (layout.bias == kAbsent) return y;
-  y.rowwise() += pass.weights.get(layout.bias)->row(0);
-  return pass.round(std::move(y));
+  if (layout.bias != kAbsent) {
+    y.rowwise() += pass.weights.get(layout.bias)->row(0);
+    y = pass.round(std::move(y));
+  }
+  return Adapter<T>(pass, layout.adapter).forward(x, std::move(y), pass.round);
 }
 
 // dW = dy' x,  db = sum_t dy_t,  dx = dy W
@@ -23,7 +25,11 @@ Matrix<T> linear_backward(Pass<T>& pass, const LinearLayout& layout, const Matri
   if (pass.awaited[layout.weight])
     pass.deliver(layout.weight, pass.round(transposed_times<T>(dy, x, pass.threads), x.rows()));
   if (layout.bias != kAbsent) pass.deliver(layout.bias, pass.round(sum_of_rows(dy), x.rows()));
-  return pass.round(times<T>(dy, *pass.weights.get(layout.weight), pass.threads), dy.cols());
+  Adapter<T> adapter(pass, layout.adapter);
+  Matrix<T> dx = adapter.backward(
+      x, dy, pass.round(times<T>(dy, *pass.weights.get(layout.weight), pass.threads), dy.cols()));
+  adapter.deliver();
+  return dx;
 }
 
 // Normalises each run of as many values as the weight has: a whole token, or one head of it.

@@ -15,11 +15,21 @@ Positions positions_of(const std::vector<ParameterSpec>& parameters) {
   return positions;
 }
 
+// Of the linear module that has this weight.
+AdapterLayout find_adapter(const ModelSpec& spec, std::string_view weight, const Positions& positions) {
+  for (const AdapterSpec& adapter : spec.adapters) {
+    if (weight.substr(0, weight.rfind('.')) == adapter.module)
+      return {positions.at(adapter.down_name()), positions.at(adapter.up_name()), adapter.scaling};
+  }
+  return {};
+}
+
 ExpertsLayout find_experts(const ModelSpec& single, int64_t layer, const Positions& positions) {
   ExpertsLayout layout{layer, {positions.at(single.router(layer).name), kAbsent}};
   for (int64_t expert = 0; expert < single.experts.count; ++expert) {
     const auto find = [&](ExpertMatrix matrix) {
-      return LinearLayout{positions.at(single.expert_matrix(layer, expert, matrix).stored.name), kAbsent};
+      const std::string name = single.expert_matrix(layer, expert, matrix).stored.name;
+      return LinearLayout{positions.at(name), kAbsent, find_adapter(single, name, positions)};
     };
     layout.experts.push_back({find(kExpertGate), find(kExpertUp), find(kExpertDown)});
   }
@@ -63,12 +73,16 @@ Layout::Layout(const ModelSpec& spec) {
     return found == positions.end() ? kAbsent : found->second;
   };
   const auto linear = [&](std::string_view module) {
-    return LinearLayout{find(module), find(module, ".bias")};
+    LinearLayout layout{find(module), find(module, ".bias")};
+    if (layout.weight != kAbsent)
+      layout.adapter = find_adapter(spec, parameters[layout.weight].name, positions);
+    return layout;
   };
 
   embedding = find("model.embed_tokens");
   final_norm = find("model.norm");
   head = spec.tied_head ? embedding : find("lm_head");
+  head_adapter = find_adapter(spec, "lm_head.weight", positions);
   for (int64_t layer = 0; layer < spec.layer_count; ++layer) {
     prefix = "model.layers." + std::to_string(layer) + ".";
     layers.push_back(

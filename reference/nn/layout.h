@@ -11,9 +11,16 @@ namespace lockstep::reference::nn {
 
 inline constexpr int kAbsent = -1;
 
+struct AdapterLayout {
+  int down = kAbsent;
+  int up = kAbsent;
+  double scaling = 0;
+};
+
 struct LinearLayout {
   int weight;
   int bias;  // May be kAbsent.
+  AdapterLayout adapter;
 };
 
 struct AttentionLayout {
@@ -56,6 +63,7 @@ struct Layout {
   std::vector<LayerLayout> layers;
   int final_norm;
   int head;  // The embedding, if they are tied.
+  AdapterLayout head_adapter;
 };
 
 }  // namespace lockstep::reference::nn

@@ -70,6 +70,7 @@ class Weights {
 template <typename T>
 struct Pass {
   const ModelSpec& spec;
+  const TokenBatch& batch;
   Weights<T>& weights;
   const GradientSink<T>& sink;
   int threads;
@@ -79,7 +80,7 @@ struct Pass {
   double capacity_factor = 0;
   bool narrow_balancing = false;      // See PassNoise.
   std::vector<RouterResult> routers;  // By layer.
-  Matrix<T> d_balancing;              // One row: the gradient of every token's router probabilities.
+  Matrix<T> d_balancing;              // One row: the gradient of the router probabilities of all but padding.
   std::vector<double> token_squares;  // As in PassResult.
 
   // Each token's part of the parameter's gradient is its row of `a`, or the outer product with its row of

@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "reference/model.h"
 #include "reference/nn/frequencies.h"
 #include "reference/nn/rounding.h"
 
@@ -14,19 +15,19 @@ namespace lockstep::reference::nn {
 template <typename T>
 class Rotation {
  public:
-  Rotation(const std::vector<double>& frequencies, double magnitude, int64_t length, Rounding<T>& round) {
+  Rotation(const std::vector<double>& frequencies, double magnitude, const TokenBatch& batch,
+           Rounding<T>& round) {
     const int64_t pairs = std::ssize(frequencies);
     const Matrix<T> rate =
         round.wide(Eigen::Map<const Matrix<double>>(frequencies.data(), 1, pairs).cast<T>());
-    Matrix<T> angle(length, pairs);
-    for (int64_t position = 0; position < length; ++position)
-      angle.row(position) = static_cast<T>(position) * rate;
+    // Without positions of their own, all sequences share the rows of one.
+    Matrix<T> angle(batch.positions.empty() ? batch.length : std::ssize(batch.positions), pairs);
+    for (int64_t row = 0; row < angle.rows(); ++row)
+      angle.row(row) = static_cast<T>(batch.positions.empty() ? row : batch.positions[row]) * rate;
     angle = round.wide(std::move(angle));
     cos_ = round(angle.cos() * static_cast<T>(magnitude));
     sin_ = round(angle.sin() * static_cast<T>(magnitude));
   }
-
-  int64_t length() const { return cos_.rows(); }
 
   Matrix<T> forward(const Matrix<T>& x, Rounding<T>& round) const { return turn(x, 1, round); }
   // The transpose of a rotation is the rotation by the opposite angle.
@@ -39,7 +40,7 @@ class Rotation {
     Matrix<T> along(x.rows(), x.cols());
     Matrix<T> across(x.rows(), x.cols());
     for (int64_t row = 0; row < x.rows(); ++row) {
-      const int64_t position = row % length();
+      const int64_t position = row % cos_.rows();
       for (int64_t head = 0; head < x.cols(); head += 2 * pairs) {
         for (int64_t i = 0; i < pairs; ++i) {
           const int64_t a = head + i;

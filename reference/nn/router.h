@@ -57,6 +57,9 @@ class Router {
       for (int64_t t = 0; t < dw.rows(); ++t) dw.row(t) = (dw.row(t) - along_w(t)) / s_(t);
     }
     Matrix<T> dp = round(pass_.d_balancing).replicate(p_.rows(), 1);
+    for (int64_t t = 0; t < dp.rows(); ++t) {
+      if (pass_.batch.is_padding(t)) dp.row(t) = 0;
+    }
     for (int64_t i = 0; i < dw.size(); ++i) dp(i / dw.cols(), routing().choices[i]) += dw(i);
     dp = round.wide(std::move(dp));
     if (pass_.narrow_balancing) p_ = round(std::move(p_));
@@ -73,7 +76,7 @@ class Router {
   Matrix<T> p_, s_, w_;
 };
 
-// Over the N rows of all sparse layers, with n_j the choices of expert j, dropped or not:
+// Over the N rows of all sparse layers, padding aside, with n_j the choices of expert j, dropped or not:
 // loss = weight E sum_j (n_j / N) (sum_t p_tj / N),  dp_tj = scale weight E n_j / N^2
 // Returns the loss, and leaves dp in pass.d_balancing.
 template <typename T>
@@ -89,11 +92,14 @@ double balancing_loss(Pass<T>& pass, double scale) {
     const std::vector<int64_t> choices = pass.narrow_balancing
                                              ? choose_experts(experts, values_of(pass.round.rivals(p)))
                                              : router.routing.choices;
-    for (const int64_t expert : choices) ++n(expert);
-    p_sum += sum_of_rows<double>(p.template cast<double>());
-    rows += tokens;
+    for (int64_t t = 0; t < tokens; ++t) {
+      if (pass.batch.is_padding(t)) continue;
+      for (int64_t i = 0; i < experts.per_token; ++i) ++n(choices[t * experts.per_token + i]);
+      p_sum.row(0) += p.row(t).template cast<double>();
+      ++rows;
+    }
   }
-  const auto all = static_cast<double>(rows);
+  const auto all = static_cast<double>(std::max<int64_t>(1, rows));
   const Matrix<double> slope = experts.balancing_weight * static_cast<double>(experts.count) * n / all;
   pass.d_balancing = (scale * slope / all).cast<T>();
   return (slope * pass.round((p_sum / all).cast<T>(), rows).template cast<double>()).sum();

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "reference/nn/adapter.h"
 #include "reference/nn/softmax.h"
 
 namespace lockstep::reference::nn {
@@ -17,7 +18,9 @@ template <typename T>
 Matrix<T> Vocabulary<T>::last_logits(const Matrix<T>& hidden) {
   Matrix<T> h(hidden.rows() / batch_.length, hidden.cols());
   for (int64_t i = 0; i < h.rows(); ++i) h.row(i) = hidden.row((i + 1) * batch_.length - 1);
-  return pass_.round(times_transposed<T>(h, *pass_.weights.get(layout_.head), pass_.threads), h.cols());
+  Matrix<T> z =
+      pass_.round(times_transposed<T>(h, *pass_.weights.get(layout_.head), pass_.threads), h.cols());
+  return Adapter<T>(pass_, layout_.head_adapter).forward(h, std::move(z), pass_.round);
 }
 
 // z = h W',  loss_t = log sum_v exp(z_tv) - z_t[label],  dz = scale (softmax(z) - one_hot(label)),
@@ -29,6 +32,7 @@ Matrix<T> Vocabulary<T>::loss_and_backward(const Matrix<T>& hidden, double scale
   const std::vector<int64_t> rows = batch_.labelled_rows();
   const int64_t rows_at_once = std::max<int64_t>(1, logit_budget_bytes_ / (w->rows() * int64_t{sizeof(T)}));
   Matrix<T> d_hidden = Matrix<T>::Zero(hidden.rows(), hidden.cols());
+  Adapter<T> adapter(pass_, layout_.head_adapter);
   const bool forward_only = pass_.done();
   if (rows.empty() && !forward_only) d_head_.setZero(w->rows(), w->cols());
   for (int64_t done = 0; done < std::ssize(rows); done += rows_at_once) {
@@ -38,6 +42,7 @@ Matrix<T> Vocabulary<T>::loss_and_backward(const Matrix<T>& hidden, double scale
     for (int64_t i = 0; i < count; ++i) h.row(i) = hidden.row(rows[done + i]);
 
     Matrix<T> z = forward_round(times_transposed<T>(h, *w, pass_.threads), h.cols());
+    z = adapter.forward(h, std::move(z), forward_round);
     for (int64_t i = 0; i < count; ++i) losses.push_back(-z(i, label(i)));
     Softmax<T> soft = softmax(std::move(z), forward_round);
     for (int64_t i = 0; i < count; ++i) {
@@ -54,9 +59,10 @@ Matrix<T> Vocabulary<T>::loss_and_backward(const Matrix<T>& hidden, double scale
       if (done > 0) dw += d_head_;
       d_head_ = pass_.round(std::move(dw), count);
     }
-    const Matrix<T> dh = pass_.round(times<T>(dz, *w, pass_.threads), w->rows());
+    const Matrix<T> dh = adapter.backward(h, dz, pass_.round(times<T>(dz, *w, pass_.threads), w->rows()));
     for (int64_t i = 0; i < count; ++i) d_hidden.row(rows[done + i]) = dh.row(i);
   }
+  adapter.deliver();
   if (layout_.head != layout_.embedding) pass_.deliver(layout_.head, std::exchange(d_head_, {}));
   return d_hidden;
 }

@@ -10,8 +10,8 @@ namespace lockstep::reference::nn {
 template <typename T>
 class Vocabulary {
  public:
-  Vocabulary(Pass<T>& pass, const Layout& layout, const TokenBatch& batch, int64_t logit_budget_bytes)
-      : pass_(pass), layout_(layout), batch_(batch), logit_budget_bytes_(logit_budget_bytes) {}
+  Vocabulary(Pass<T>& pass, const Layout& layout, int64_t logit_budget_bytes)
+      : pass_(pass), layout_(layout), batch_(pass.batch), logit_budget_bytes_(logit_budget_bytes) {}
 
   Matrix<T> embed();
 
