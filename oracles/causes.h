@@ -6,6 +6,9 @@
 
 namespace lockstep::oracles::causes {
 
+inline constexpr std::string_view kDocumentsLeak = "attention-leaks-between-documents";
+inline constexpr std::string_view kMaskIgnored = "attention-mask-ignored";
+inline constexpr std::string_view kPositionsIgnored = "position-ids-ignored";
 inline constexpr std::string_view kMicroBatchesLost = "micro-batches-lost";
 inline constexpr std::string_view kMicroBatchesUnweighted = "micro-batches-unweighted";
 inline constexpr std::string_view kRanksLost = "ranks-lost";
@@ -46,7 +49,10 @@ inline constexpr std::string_view kZenFlowBoundary = "zenflow-wrong-boundary";
 inline constexpr std::string_view kZenFlowMean = "zenflow-wrong-mean";
 inline constexpr std::string_view kZenFlowStaleness = "zenflow-wrong-staleness";
 
-inline constexpr std::array kAll = {kMicroBatchesLost,
+inline constexpr std::array kAll = {kDocumentsLeak,
+                                    kMaskIgnored,
+                                    kPositionsIgnored,
+                                    kMicroBatchesLost,
                                     kMicroBatchesUnweighted,
                                     kRanksLost,
                                     kGradientNotReduced,

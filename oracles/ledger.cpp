@@ -44,23 +44,25 @@ struct Sharpness {
 };
 
 Sharpness sharpness_of(const std::vector<std::optional<double>>& by_parameter, const update::Run& run) {
-  std::vector<std::pair<double, int64_t>> tensors;
+  std::vector<std::pair<double, size_t>> tensors;
   int64_t total = 0;
   for (size_t i = 0; i < by_parameter.size(); ++i) {
     const std::optional<double>& detectable = by_parameter[i];
     if (!detectable) continue;
-    tensors.emplace_back(*detectable, run.parameters[i].count);
-    total += run.parameters[i].count;
+    tensors.emplace_back(*detectable, i);
+    total += run.parameters[i].whole_count;
   }
   std::sort(tensors.begin(), tensors.end());
   Sharpness result;
   int64_t sharper = 0;
-  for (const auto& [detectable, count] : tensors) {
+  int64_t judged = 0;
+  for (const auto& [detectable, i] : tensors) {
     if (2 * sharper < total) result.typical = detectable;
     result.coarsest = detectable;
-    sharper += count;
+    sharper += run.parameters[i].whole_count;
+    judged += run.parameters[i].count;
     if (detectable <= kCoarsestUseful)
-      result.useful_share = static_cast<double>(sharper) / static_cast<double>(total);
+      result.useful_share = static_cast<double>(judged) / static_cast<double>(total);
   }
   return result;
 }
@@ -116,7 +118,7 @@ void Ledger::count(const update::Comparison& comparison) {
         (comparison.deferred ? deferred_detectable_ : detectable_)[comparison.parameter];
     if (comparison.has_signal) best = std::min(best.value_or(kInfinity), comparison.detectable);
   } else if (comparison.quantity == keys::kGradNorm) {
-    if (!run_.header.partial) mark(Check::kNorm);
+    if (run_.header.holds_all_elements()) mark(Check::kNorm);
   } else {
     mark(comparison.quantity == update::kReduction ? Check::kReduction : Check::kState);
   }
@@ -150,6 +152,8 @@ bool Ledger::add(Finding finding, std::span<const update::Departure> departures)
   if (const auto index = indices_.find(finding.parameter); index != indices_.end() && !run_.layout.empty()) {
     finding.shards = run_.layout[index->second];
   }
+  if (const ElementSample* sample = run_.header.sample_of(finding.parameter); sample && finding.element >= 0)
+    finding.element = sample->position_of(finding.element);
   if (run_.options.on_finding) run_.options.on_finding(finding);
   // A demand for equal bits is never counted, and shows only here.
   if (run_.options.draws && finding.bound == 0)
@@ -210,6 +214,11 @@ std::string Ledger::gap(Check check, const Report& report) const {
         "rounding would hide a relative error of {:.2g} in a typical gradient; use a finer precision, or "
         "in fp16 a larger loss scale",
         report.detectable_gradient_error);
+  }
+  if (check == Check::kAllParameters && !run_.header.sampled.empty()) {
+    return fmt::format("the record holds samples, so updates were judged for {:.3g}% of the elements{}",
+                       100 * report.parameter_share,
+                       run_.header.partial ? " of the parameters that it lists" : "");
   }
   if (check == Check::kAllParameters && !run_.header.partial) {
     if (report.parameter_share == 1) return "";

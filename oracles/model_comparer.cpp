@@ -12,6 +12,7 @@
 #include "oracles/causes.h"
 #include "oracles/model_bound.h"
 #include "oracles/model_digest.h"
+#include "oracles/model_norm.h"
 #include "oracles/model_routing.h"
 #include "oracles/model_scaling.h"
 #include "oracles/update/factors.h"
@@ -141,11 +142,12 @@ class Comparer {
         noisy_model_(
             *header.model, weight_reader(),
             options({threads, reporter("calibration", progress), types_.compute, precision.frequency_type})),
-        exact_(inputs.parameters),
-        other_(inputs.parameters),
+        exact_(inputs.recorded),
+        other_(inputs.recorded),
         trained_(inputs.parameters.size()),
         none_(inputs.parameters.size()) {
     for (const int position : inputs.trained) trained_[position] = true;
+    if (inputs.grad_norm) norm_.emplace(inputs);
   }
 
   ModelResult run() {
@@ -158,6 +160,7 @@ class Comparer {
       result_.comparisons.reserve(terms.size() * (inputs_.trained.size() + 2));
       for (Term& term : terms) compare({&term, 1});
     }
+    if (norm_) result_.comparisons.push_back(norm_->compare(inputs_.grad_norm.value(), types_, scaling_));
 
     double loss_sum = 0;
     double peak_sum = 0;
@@ -219,7 +222,7 @@ class Comparer {
     const update::Scalar fit = {check.recorded.scale, bound / check.true_norm};
     if (!(fit.bound < update::kLoosestFit) || !std::isnormal(fit.value)) return;
     const std::optional<double> simple = update::simple_value(fit);
-    const bool many = element_count(inputs_.parameters[check.subject].shape) >= update::kFewestElements;
+    const bool many = element_count(inputs_.recorded[check.subject].shape) >= update::kFewestElements;
     // A fitted factor explains any error that is barely too large.
     if (!many || (!simple && std::abs(fit.value - 1) < 3 * fit.bound)) return;
     const double factor = simple.value_or(fit.value);
@@ -279,12 +282,26 @@ class Comparer {
     } while (++count < limit && (may_jump() || in_doubt(open, terms, count, most_replays)));
   }
 
+  // Calls use(elements) with those elements of a gradient that the record holds.
+  template <typename U, typename Use>
+  void with_recorded(int parameter, std::span<const U> gradient, const Use& use) const {
+    const ElementSample* sample = inputs_.samples[parameter];
+    if (sample == nullptr) return use(gradient);
+    use(std::span<const U>(sample->gather(gradient)));
+  }
+
+  // Takes the running micro-batch's part of a recorded gradient to its part of the update's.
+  double to_update() const { return inputs_.reduced_only ? 1 : scaling_.share_in_update(*running_); }
+
   void run_exact(std::span<Term> terms) {
     exact_.clear();
     term_squares_.assign(inputs_.parameters.size(), 0);
     const auto sink = [this](int parameter, std::span<const double> gradient) {
-      exact_.add(parameter, gradient, 1);
-      if (inputs_.reduced_only) term_squares_[parameter] += sum_of_squares(gradient);
+      if (norm_) norm_->add_exact(parameter, gradient, to_update());
+      with_recorded(parameter, gradient, [&](std::span<const double> elements) {
+        exact_.add(parameter, elements, 1);
+        if (inputs_.reduced_only) term_squares_[parameter] += sum_of_squares(elements);
+      });
     };
     for (Term& term : terms) {
       const RecordedMicroBatch& batch = *term.batch;
@@ -307,8 +324,10 @@ class Comparer {
     running_ = &batch;
     const double scale = scaling_.smallest_backward_scale(batch) * (number % 4 == 3 ? 0x1p12 : 1);
     const double factor = scaling_.share(batch) / (scale * batch.divisor());
-    const auto sink = [this, factor](int parameter, std::span<const T> gradient) {
-      other_.add(parameter, gradient, factor);
+    const auto sink = [this, factor, number](int parameter, std::span<const T> gradient) {
+      if (norm_ && number == 0) norm_->add_replay(parameter, gradient, factor * to_update());
+      with_recorded(parameter, gradient,
+                    [&](std::span<const T> elements) { other_.add(parameter, elements, factor); });
     };
     // All terms share the seed. A trainer rounds equal values alike in every micro-batch, so such errors do
     // not average out of the sum.
@@ -360,7 +379,7 @@ class Comparer {
   }
 
   std::optional<Tensor> find_gradient(int position, const RecordedMicroBatch& batch) const {
-    const ParameterSpec& parameter = inputs_.parameters[position];
+    const ParameterSpec& parameter = inputs_.recorded[position];
     const std::string key =
         inputs_.reduced_only ? keys::reduced_grad(parameter.name) : keys::grad(batch.index, parameter.name);
     return find_shaped(snapshot_, batch.rank, key, parameter.shape);
@@ -369,7 +388,7 @@ class Comparer {
   // Leaves the recorded gradient in other_. One that is absent counts as zero.
   void add_gradient_check(int position, const RecordedMicroBatch& batch) {
     const bool reduced = inputs_.reduced_only;
-    const ParameterSpec& parameter = inputs_.parameters[position];
+    const ParameterSpec& parameter = inputs_.recorded[position];
     const std::optional<Tensor> recorded = find_gradient(position, batch);
     if (recorded) other_.add(position, *recorded);
     const Deviation deviation = other_.deviation(position, exact_);
@@ -416,8 +435,7 @@ class Comparer {
 
   reference::WeightReader weight_reader() const {
     return [this](int parameter) {
-      const std::optional<Tensor> weight =
-          snapshot_.find(0, keys::weight(inputs_.parameters[parameter].name));
+      const std::optional<Tensor> weight = snapshot_.stored_weight(inputs_.parameters[parameter].name);
       LOCKSTEP_CHECK(weight.has_value());
       return *weight;
     };
@@ -443,6 +461,7 @@ class Comparer {
   const RecordedMicroBatch* running_ = nullptr;
   GradientDigest exact_;
   GradientDigest other_;  // The recorded gradient, and then each replay's.
+  std::optional<WholeNorm<T>> norm_;
   std::vector<bool> trained_;
   std::vector<bool> none_;  // Asks for no gradient.
   // By parameter: the squared norms of a reduced gradient's terms, summed.

@@ -39,14 +39,14 @@ std::optional<Tensor> find_scalar(const Snapshot& snapshot, int rank, const std:
 }
 
 // Empty if it was not recorded.
-std::vector<int64_t> read_decisions(const Snapshot& snapshot, int rank, const std::string& key,
-                                    const Shape& shape) {
+std::vector<int64_t> read_integers(const Snapshot& snapshot, int rank, const std::string& key,
+                                   const Shape& shape, std::string_view meaning) {
   const std::optional<Tensor> tensor = snapshot.find(rank, key);
   if (!tensor) return {};
   if (is_float(tensor->dtype()) || tensor->shape() != shape) {
-    throw InputError(fmt::format(
-        "{}: {} is {} {}; record it as int64 {}: each token, and each of its experts", snapshot.origin(rank),
-        key, name_of(tensor->dtype()), to_string(tensor->shape()), to_string(shape)));
+    throw InputError(fmt::format("{}: {} is {} {}; record it as int64 {}: {}", snapshot.origin(rank), key,
+                                 name_of(tensor->dtype()), to_string(tensor->shape()), to_string(shape),
+                                 meaning));
   }
   return tensor->values<int64_t>();
 }
@@ -68,8 +68,9 @@ void read_routings(const Snapshot& snapshot, const ModelSpec& model, RecordedMic
     if (!model.is_sparse(layer)) continue;
     const std::string choices_key = keys::expert_choices(batch.index, layer);
     const std::string drops_key = keys::expert_drops(batch.index, layer);
-    reference::Routing routing{read_decisions(snapshot, batch.rank, choices_key, shape),
-                               read_decisions(snapshot, batch.rank, drops_key, shape)};
+    constexpr std::string_view kMeaning = "each token, and each of its experts";
+    reference::Routing routing{read_integers(snapshot, batch.rank, choices_key, shape, kMeaning),
+                               read_integers(snapshot, batch.rank, drops_key, shape, kMeaning)};
     if (routing.drops.size() > routing.choices.size()) {
       throw InputError(fmt::format("{}: {} means nothing without {}; record both",
                                    snapshot.origin(batch.rank), drops_key, choices_key));
@@ -81,6 +82,32 @@ void read_routings(const Snapshot& snapshot, const ModelSpec& model, RecordedMic
     } else {
       batch.tokens.routings[layer] = std::move(routing);
     }
+  }
+}
+
+// Leaves out what says no more than its absence would, so that diagnosis need not try to ignore it.
+void read_arrangement(const Snapshot& snapshot, const Shape& shape, RecordedMicroBatch& batch) {
+  reference::TokenBatch& tokens = batch.tokens;
+  const auto read = [&](const std::string& key, const auto& is_default) {
+    std::vector<int64_t> values =
+        read_integers(snapshot, batch.rank, key, shape, "one for each of input_ids");
+    for (int64_t row = 0; row < std::ssize(values); ++row) {
+      if (!is_default(values, row)) return values;
+    }
+    return std::vector<int64_t>();
+  };
+  const std::string mask_key = keys::attention_mask(batch.index);
+  tokens.mask = read(mask_key, [](const auto& mask, int64_t row) { return mask[row] == 1; });
+  tokens.positions = read(keys::position_ids(batch.index),
+                          [&](const auto& ids, int64_t row) { return ids[row] == row % tokens.length; });
+  tokens.documents = read(keys::document_ids(batch.index), [&](const auto& ids, int64_t row) {
+    return ids[row] == ids[row - row % tokens.length];
+  });
+  for (const int64_t value : tokens.mask) {
+    if (value == 0 || value == 1) continue;
+    throw InputError(fmt::format("{}: {} holds {}, but must be 0 or 1; record packed documents as {}",
+                                 snapshot.origin(batch.rank), mask_key, value,
+                                 keys::document_ids(batch.index)));
   }
 }
 
@@ -107,6 +134,7 @@ std::optional<RecordedMicroBatch> read_micro_batch(const Snapshot& snapshot, int
   batch.loss_weight = find_scalar(snapshot, rank, keys::loss_weight(index));
   batch.last_logits =
       find_shaped(snapshot, rank, keys::last_logits(index), {ids->shape().front(), vocab_size});
+  read_arrangement(snapshot, ids->shape(), batch);
   read_routings(snapshot, model, batch);
   return batch;
 }
@@ -164,16 +192,37 @@ std::optional<double> read_loss_scale(const RunHeader& header, const Snapshot& s
   return std::nullopt;
 }
 
+void require_shape(const Tensor& tensor, const Shape& shape, const std::string& key, const Snapshot& snapshot,
+                   int rank) {
+  if (tensor.shape() == shape && is_float(tensor.dtype())) return;
+  throw InputError(fmt::format(
+      "{}: {} is {} {}, but the model has floats {}; record the config of the model that ran",
+      snapshot.origin(rank), key, name_of(tensor.dtype()), to_string(tensor.shape()), to_string(shape)));
+}
+
+// Returns why the weights do not make a model, or nothing.
+std::string read_parameters(const RunHeader& header, const Snapshot& snapshot, ModelInputs& inputs) {
+  for (const ParameterSpec& parameter : inputs.parameters) {
+    const std::string key = keys::weight(parameter.name);
+    const ElementSample* sample = header.sample_of(parameter.name);
+    const std::optional<Tensor> weight = snapshot.stored_weight(parameter.name);
+    if (!weight) return fmt::format("{} was not recorded", key);
+    if (sample != nullptr && weight->shape() != parameter.shape)
+      return fmt::format("only a sample of {} was recorded; the model needs all weights whole", key);
+    require_shape(*weight, parameter.shape, key, snapshot, 0);
+    inputs.element_count += weight->count();
+    inputs.samples.push_back(sample);
+    inputs.recorded.push_back({parameter.name, sample != nullptr ? Shape{sample->count()} : parameter.shape});
+  }
+  return "";
+}
+
 }  // namespace
 
 std::optional<Tensor> find_shaped(const Snapshot& snapshot, int rank, const std::string& key,
                                   const Shape& shape) {
   std::optional<Tensor> tensor = snapshot.find(rank, key);
-  if (tensor && (tensor->shape() != shape || !is_float(tensor->dtype()))) {
-    throw InputError(fmt::format(
-        "{}: {} is {} {}, but the model has floats {}; record the config of the model that ran",
-        snapshot.origin(rank), key, name_of(tensor->dtype()), to_string(tensor->shape()), to_string(shape)));
-  }
+  if (tensor) require_shape(*tensor, shape, key, snapshot, rank);
   return tensor;
 }
 
@@ -181,11 +230,7 @@ ModelInputs read_model_inputs(const RunHeader& header, const Snapshot& snapshot)
   if (!header.model) return {header.model_gap.empty() ? "the record names no model" : header.model_gap};
   if (header.partial) return {"the record is partial, so it lacks some of the model's weights"};
   ModelInputs inputs{.parameters = header.model->parameters()};
-  for (const ParameterSpec& parameter : inputs.parameters) {
-    inputs.element_count += element_count(parameter.shape);
-    const std::string key = keys::weight(parameter.name);
-    if (!find_shaped(snapshot, 0, key, parameter.shape)) return {fmt::format("{} was not recorded", key)};
-  }
+  if (const std::string gap = read_parameters(header, snapshot, inputs); !gap.empty()) return {gap};
   for (int rank = 0; rank < header.world_size; ++rank) {
     for (int64_t index = 0; index < header.micro_batches; ++index) {
       std::optional<RecordedMicroBatch> batch = read_micro_batch(snapshot, rank, index, *header.model);
@@ -205,6 +250,8 @@ ModelInputs read_model_inputs(const RunHeader& header, const Snapshot& snapshot)
       inputs.reduced_only && std::any_of(inputs.micro_batches.begin(), inputs.micro_batches.end(),
                                          [](const auto& batch) { return batch.tokens.ids.empty(); });
   inputs.loss_scale = read_loss_scale(header, snapshot);
+  const std::optional<Tensor> norm = find_scalar(snapshot, 0, keys::kGradNorm);
+  if (!header.sampled.empty() && norm && std::isfinite(norm->item())) inputs.grad_norm = norm;
   return inputs;
 }
 

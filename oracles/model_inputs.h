@@ -22,6 +22,7 @@ struct RecordedMicroBatch {
   std::optional<Tensor> last_logits;
   // Why some recorded choices cannot be followed. `tokens` leaves those out.
   std::string impossible_choice;
+  double emphasis = 1;  // Multiplies its gradient, in a trainer that weighs it wrongly.
 
   double weight() const { return loss_weight ? loss_weight->item() : 1; }
   // What the sum of its tokens' losses is divided by.
@@ -31,6 +32,8 @@ struct RecordedMicroBatch {
 struct ModelInputs {
   std::string gap;  // If not empty, the rest is incomplete.
   std::vector<ParameterSpec> parameters;
+  std::vector<ParameterSpec> recorded;            // The same, in the shapes of their recorded gradients.
+  std::vector<const ElementSample*> samples;      // By parameter; null for a whole one.
   int64_t element_count = 0;                      // Of all parameters.
   std::vector<int> trained;                       // Positions in `parameters` of those that are in a group.
   std::vector<std::string> foreign;               // In a group, but not the model's.
@@ -41,6 +44,7 @@ struct ModelInputs {
   // Some ranks record no tokens yet share in reduced_grad, as under sequence parallelism.
   bool splits_samples = false;
   std::optional<double> loss_scale;
+  std::optional<Tensor> grad_norm;  // Only if it is finite, and the recorded gradients cannot confirm it.
 };
 
 // Throws InputError, naming the snapshot's origin, for tokens or weights that do not fit the model.

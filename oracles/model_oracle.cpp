@@ -5,10 +5,12 @@
 #include <algorithm>
 #include <cmath>
 
+#include "oracles/causes.h"
 #include "oracles/model_bound.h"
 #include "oracles/model_comparer.h"
 #include "oracles/model_digest.h"
 #include "oracles/model_inputs.h"
+#include "oracles/model_mistakes.h"
 
 namespace lockstep::oracles {
 namespace {
@@ -26,7 +28,8 @@ bool looks_like_fp32(const ModelResult& result) {
   for (const ModelComparison& comparison : result.comparisons) {
     if (comparison.bound == 0) continue;
     if (comparison.quantity == "loss" && comparison.error < kFinerThanFp32) return false;
-    ++informative;
+    // A loss that was recorded in fp32 passes either way.
+    if (comparison.quantity != "loss" || fails(comparison)) ++informative;
   }
   return 2 * failure_count(result) > informative;
 }
@@ -94,25 +97,90 @@ void compare_foreign_gradients(const Snapshot& snapshot, const ModelInputs& inpu
   }
 }
 
+// Whether it matters what attention makes of a padding token that has no key left.
+bool depends_on_padding(const ModelSpec& model, const RecordedMicroBatch& batch) {
+  if (batch.tokens.mask.empty()) return false;
+  const std::vector<int64_t> rows = batch.tokens.labelled_rows();
+  return model.has_experts() || batch.last_logits ||
+         std::any_of(rows.begin(), rows.end(), [&](int64_t row) { return batch.tokens.is_padding(row); });
+}
+
+// Compares under the types that were asked for, and then under each allowance while something fails.
+class Judge {
+ public:
+  Judge(const RunHeader& header, const Snapshot& snapshot, int threads,
+        const std::function<void(std::string_view)>& progress)
+      : header_(header), snapshot_(snapshot), threads_(threads), progress_(progress) {}
+
+  ModelResult operator()(const ModelInputs& inputs) const {
+    ModelResult result = at_best_precision(inputs);
+    if (failure_count(result) == 0) return result;
+    ModelInputs eager = inputs;
+    bool matters = false;
+    for (RecordedMicroBatch& batch : eager.micro_batches) {
+      batch.tokens.blind_rows_average = depends_on_padding(header_.model.value(), batch);
+      matters |= batch.tokens.blind_rows_average;
+    }
+    if (!matters) return result;
+    ModelResult lenient = at_best_precision(eager);
+    if (!is_clearly_better(lenient, result)) return result;
+    lenient.allowance += lenient.allowance.empty() ? "" : ", and ";
+    lenient.allowance +=
+        "a padding token with nothing to attend to averages its whole row, the future included, as in "
+        "transformers' eager attention; give the token after it the label -100";
+    return lenient;
+  }
+
+ private:
+  static bool is_clearly_better(const ModelResult& a, const ModelResult& b) {
+    return 2 * failure_count(a) < failure_count(b);
+  }
+
+  ModelResult at_best_precision(const ModelInputs& inputs) const {
+    const auto compare = [&](const ModelPrecision& precision) {
+      return compare_with_reference(header_, snapshot_, inputs, precision, threads_, progress_);
+    };
+    ModelResult result = compare({header_.recipe.types});
+    for (const Allowance& allowance : find_allowances(header_, result)) {
+      if (failure_count(result) == 0) break;
+      ModelResult lenient = compare(allowance.precision);
+      if (!is_clearly_better(lenient, result)) continue;
+      result = std::move(lenient);
+      result.allowance = allowance.description;
+    }
+    return result;
+  }
+
+  const RunHeader& header_;
+  const Snapshot& snapshot_;
+  int threads_;
+  const std::function<void(std::string_view)>& progress_;
+};
+
+void diagnose(const Judge& judge, const Recipe& recipe, const ModelInputs& inputs, ModelResult& result) {
+  if (failure_count(result) == 0) return;
+  if (ModelComparison& last = result.comparisons.back();
+      last.quantity == keys::kGradNorm && fails(last) && failure_count(result) == 1) {
+    const bool clips = recipe.clip > 0 && inputs.grad_norm.value().item() > recipe.clip;
+    last.cause = clips ? causes::kClipByWrongNorm : causes::kNormMisreported;
+    return;
+  }
+  for (Misreading& misreading : misreadings(inputs)) {
+    if (failure_count(judge(misreading.inputs)) > 0) continue;
+    result.departures = std::move(misreading.departures);
+    return;
+  }
+}
+
 }  // namespace
 
 ModelResult check_model(const RunHeader& header, const StepRecord& record, int threads,
                         const std::function<void(std::string_view)>& progress) {
   const ModelInputs inputs = read_model_inputs(header, record.before);
   if (!inputs.gap.empty()) return {.gap = inputs.gap};
-  const auto compare = [&](const ModelPrecision& precision) {
-    return compare_with_reference(header, record.before, inputs, precision, threads, progress);
-  };
-
-  ModelResult result = compare({header.recipe.types});
-  for (const Allowance& allowance : find_allowances(header, result)) {
-    if (failure_count(result) == 0) break;
-    ModelResult lenient = compare(allowance.precision);
-    if (2 * failure_count(lenient) < failure_count(result)) {
-      result = std::move(lenient);
-      result.allowance = allowance.description;
-    }
-  }
+  const Judge judge(header, record.before, threads, progress);
+  ModelResult result = judge(inputs);
+  diagnose(judge, header.recipe, inputs, result);
   result.empty = std::all_of(inputs.micro_batches.begin(), inputs.micro_batches.end(),
                              [](const RecordedMicroBatch& batch) { return batch.tokens.ids.empty(); });
   compare_loss_weights(inputs, result.comparisons);

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "common/record.h"
+#include "oracles/update/formula.h"
 
 namespace lockstep::oracles {
 
@@ -22,7 +23,8 @@ inline constexpr const char* kLastLogits = "last_logits";
 
 // One recorded quantity against the reference. It fails unless error <= bound, so NaN fails.
 struct ModelComparison {
-  // "loss", "loss_weight", "gradient" (one rank's own), "reduced_gradient", or one of `quantities`.
+  // "loss", "loss_weight", "gradient" (one rank's own), "reduced_gradient", "grad_norm", or one of
+  // `quantities`.
   std::string quantity;
   std::string parameter;  // Empty for all but gradients.
   int rank = -1;          // -1 for a quantity of the whole update.
@@ -45,6 +47,8 @@ struct ModelResult {
   std::string allowance;
   // How many comparisons would fail, but have no bound instead, as a router near a tie may explain them.
   int64_t doubts = 0;
+  // If not empty, no loss, gradient or decision would fail had the trainer misread its batches in these ways.
+  std::vector<update::Departure> departures;
 };
 
 // Gradients that are not finite are not compared; the caller judges them by `overflow_possible`.

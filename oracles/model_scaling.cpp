@@ -14,7 +14,10 @@ constexpr double kOverflowMargin = 2;
 }  // namespace
 
 double GradientScaling::share(const RecordedMicroBatch& batch) const {
-  if (!inputs_.reduced_only) return 1;
+  return batch.emphasis * (inputs_.reduced_only ? share_in_update(batch) : 1);
+}
+
+double GradientScaling::share_in_update(const RecordedMicroBatch& batch) const {
   if (inputs_.total_weight == 0) return 0;
   return header_.recipe.gradient_factor * batch.weight() / inputs_.total_weight;
 }

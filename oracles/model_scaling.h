@@ -20,6 +20,8 @@ class GradientScaling {
 
   // The factor of the micro-batch's own gradient in the recorded one.
   double share(const RecordedMicroBatch& batch) const;
+  // The same in the gradient of the whole update.
+  double share_in_update(const RecordedMicroBatch& batch) const;
 
   // The factor of one token's loss in backward. Trainers divide by the labels of the micro-batch or of the
   // whole update, and by the counts of ranks and micro-batches before backward or after it.

@@ -126,7 +126,8 @@ void Verifier::State::add_model(const Step& step, const ModelResult& model,
   if (!model.empty) ledger.expect_outputs();
   for (const ModelComparison& c : model.comparisons) {
     const bool reduced = c.quantity == "reduced_gradient";
-    if (c.quantity != "loss_weight") ledger.mark(Check::kForward);
+    const bool norm = c.quantity == keys::kGradNorm;
+    if (c.quantity != "loss_weight") ledger.mark(norm ? Check::kNorm : Check::kForward);
     if (!c.parameter.empty()) ledger.count_gradient_bound(c.parameter, c.bound);
     if (c.quantity == "loss" || c.quantity == quantities::kLastLogits) ledger.count_forward_bound(c.bound);
     if (reduced) ledger.mark(Check::kReduction);
@@ -139,8 +140,11 @@ void Verifier::State::add_model(const Step& step, const ModelResult& model,
                              .explanation = c.explanation,
                              .rank = c.rank,
                              .micro_batch = c.micro_batch};
-    if (c.error <= c.bound ||
-        ledger.add(finding, reduced ? departures(diagnosis, c.parameter) : std::span<const Departure>())) {
+    std::span<const Departure> why =
+        c.quantity == "loss_weight" ? std::span<const Departure>() : model.departures;
+    if (why.empty() && (reduced || norm))
+      why = departures(diagnosis, norm ? run.parameters.front().name : c.parameter);
+    if (c.error <= c.bound || ledger.add(finding, why)) {
       ledger.count(
           {step.index, c.parameter, c.quantity, c.error, c.error == 0 ? 0 : c.error / c.bound, c.bound});
     }
@@ -306,7 +310,7 @@ void Verifier::check(const StepRecord& record) {
   } else {
     s.lost_track = true;
     step.zenflow = nullptr;
-    s.ledger.miss(Check::kUpdate, "a partial record with clipping needs grad_norm at every step");
+    s.ledger.miss(Check::kUpdate, "a partial or sampled record with clipping needs grad_norm at every step");
   }
   s.add_model(step, model, diagnosis);
   s.add_invariants(step, diagnosis);

@@ -54,10 +54,10 @@ class Table {
  public:
   explicit Table(const Evidence& evidence)
       : run_(*evidence.step.run), header_(run_.header), step_(evidence.step) {
-    if (!run_.layout.empty()) layouts_.push_back(std::make_shared<Layout>(run_.layout));
+    if (!run_.layout.empty()) layouts_.push_back(std::make_shared<Layout>(in_samples(header_, run_.layout)));
     if (!run_.layout.empty() || header_.world_size == 1) return;
     for (const Sharding sharding : {Sharding::kByRows, Sharding::kPerTensor, Sharding::kFlat}) {
-      layouts_.push_back(std::make_shared<Layout>(make_layout(header_, sharding)));
+      layouts_.push_back(std::make_shared<Layout>(in_samples(header_, make_layout(header_, sharding))));
     }
   }
 

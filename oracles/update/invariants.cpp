@@ -114,9 +114,13 @@ class Checker {
   }
 
   void check_frozen() {
-    const std::optional<Tensor> before = step_.before->find(0, keys::weight(name_));
     const std::optional<Tensor> after = step_.after->find(0, keys::weight(name_));
-    if (!before || !after) return;
+    if (!after) return;
+    std::optional<Tensor> before = step_.before->find(0, keys::weight(name_));
+    if (!before) before = step_.before->stored_weight(name_);
+    if (!before) return;
+    const ElementSample* sample = header_.sample_of(name_);
+    if (sample != nullptr && before->shape() != after->shape()) before = sample->gather(*before);
     check_replicas(*step_.after, *after);
     if (std::optional<Finding> finding = other_bits(*after, *before)) {
       add(*finding, "frozen", "the weight is in no group, yet it changed");

@@ -73,6 +73,21 @@ Layout make_layout(const RunHeader& header, Sharding sharding) {
   return layout;
 }
 
+Layout in_samples(const RunHeader& header, Layout layout) {
+  auto shards = layout.begin();
+  for (const ParameterGroup& group : header.recipe.groups) {
+    for (const ParameterSpec& parameter : group.parameters) {
+      if (const ElementSample* sample = header.sample_of(parameter.name)) {
+        for (Shard& shard : *shards)
+          shard = {shard.rank, sample->count_before(shard.begin), sample->count_before(shard.end)};
+        std::erase_if(*shards, [](const Shard& shard) { return shard.begin == shard.end; });
+      }
+      ++shards;
+    }
+  }
+  return layout;
+}
+
 std::optional<Sharding> stated_sharding(const RunHeader& header) {
   const Json::Value& stage = zero_setting(header, "stage");
   if (!stage.isInt() || stage.asInt() < 1 || places_experts_apart(header)) return std::nullopt;

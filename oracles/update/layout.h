@@ -22,6 +22,9 @@ const Json::Value& zero_setting(const RunHeader& header, const char* key);
 
 Layout make_layout(const RunHeader& header, Sharding sharding);
 
+// The same shards, by the indices of each sampled parameter's sample.
+Layout in_samples(const RunHeader& header, Layout layout);
+
 // What header.deepspeed says; empty without a config, at stage 0, and if experts are placed apart, which also
 // moves the other tensors' shards.
 std::optional<Sharding> stated_sharding(const RunHeader& header);

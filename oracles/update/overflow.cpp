@@ -60,8 +60,8 @@ Finding skip_finding(const Step& step, std::string_view cause, std::string expla
 OverflowResult check_overflow(const Step& step, bool finite, std::optional<bool> model_allows) {
   const Run& run = *step.run;
   const std::optional<bool> says_skipped = step.skipped();
-  // Beyond a partial record, only the norm can show an overflow.
-  if (run.header.partial) finite &= std::isfinite(step.scalar(0, keys::kGradNorm).value_or(0));
+  // Beyond a partial or sampled record, only the norm can show an overflow.
+  if (!run.header.holds_all_elements()) finite &= std::isfinite(step.scalar(0, keys::kGradNorm).value_or(0));
   if (finite && !says_skipped.value_or(false)) return {};
 
   std::vector<Scan> scans(run.parameters.size());
@@ -91,7 +91,7 @@ OverflowResult check_overflow(const Step& step, bool finite, std::optional<bool>
   if (result.overflowed && !result.skipped) {
     result.findings.push_back(skip_finding(step, causes::kOverflowNotSkipped,
                                            "a gradient is not finite, yet the update was applied"));
-  } else if (!result.overflowed && !sum_may_overflow && !run.header.partial) {
+  } else if (!result.overflowed && !sum_may_overflow && run.header.holds_all_elements()) {
     result.findings.push_back(skip_finding(step, causes::kSkipWithoutOverflow,
                                            "every gradient is finite, yet the update was skipped"));
   }

@@ -81,7 +81,7 @@ bool Replayer::gradient_is_finite() const {
 }
 
 bool Replayer::can_clip() const {
-  return !run_.header.partial || run_.header.recipe.clip <= 0 || reported_norm(0);
+  return run_.header.holds_all_elements() || run_.header.recipe.clip <= 0 || reported_norm(0);
 }
 
 bool Replayer::keeps_squares(const Formula& formula, int parameter) const {
@@ -129,16 +129,20 @@ void Replayer::judge_norm(const Formula& formula, int rank, Scalar& norm,
   const double scale = formula.reported_norm_scale *
                        (formula.norm_after_clipping ? clip_factor(run_, formula.clip, norm).value : 1);
   Scalar expected = {scale * norm.value, scale * norm.bound};
-  // What a partial record holds is only a lower limit.
-  if (run_.header.partial && std::isfinite(reported->value))
-    expected.value = std::max(expected.value, reported->value);
+  // What a partial or sampled record holds is only a lower limit, but all ranks must report the same.
+  const bool lower_limit = !run_.header.holds_all_elements();
+  if (lower_limit && std::isfinite(reported->value)) {
+    const double claim =
+        (formula.clip == Clip::kPerShard ? *reported : reported_norm(0).value_or(*reported)).value;
+    const double rounding = SquareSum{claim * claim, 0, 0, run_.element_count}.root(run_).bound;
+    if (claim > expected.value) expected = {claim, expected.bound + rounding};
+  }
   expected.bound += Rounding(step_.before->find(rank, keys::kGradNorm)->dtype()).limit(expected.value);
   Comparison& comparison = comparisons.emplace_back(
       compare_scalar(keys::kGradNorm, reported->value, expected,
                      run_.header.precision == DType::kF64 && run_.arithmetic == DType::kF64));
   comparison.rank = rank;
-  if (comparison.passes() && scale == 1 && (run_.header.partial || reported->bound < norm.bound))
-    norm = *reported;
+  if (comparison.passes() && scale == 1 && (lower_limit || reported->bound < norm.bound)) norm = *reported;
 }
 
 Replayer::Clipping Replayer::clipping(const Formula& formula, const Memory& memory) const {

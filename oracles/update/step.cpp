@@ -53,11 +53,16 @@ Run::Run(RunHeader run_header, VerifierOptions verifier_options)
       has_zenflow(header.recipe.zenflow || !zero_setting(header, "zenflow").isNull()) {
   for (size_t group = 0; group < header.recipe.groups.size(); ++group) {
     for (const ParameterSpec& spec : header.recipe.groups[group].parameters) {
-      parameters.push_back({spec.name, spec.shape, lockstep::element_count(spec.shape), narrow<int>(group)});
+      const ElementSample* sample = header.sample_of(spec.name);
+      const Shape shape = sample != nullptr ? Shape{sample->count()} : spec.shape;
+      parameters.push_back({spec.name, shape, lockstep::element_count(shape), narrow<int>(group),
+                            lockstep::element_count(spec.shape)});
       element_count += parameters.back().count;
     }
   }
-  if (header.model && !header.partial) {
+  // A partial record may hold weights that are trained, though it lists them in no group.
+  if (!header.partial) frozen = header.frozen;
+  if (header.model && !header.partial && frozen.empty()) {
     std::unordered_set<std::string_view> trained;
     for (const Parameter& parameter : parameters) trained.insert(parameter.name);
     for (const ParameterSpec& spec : header.model->parameters()) {

@@ -15,11 +15,14 @@
 
 namespace lockstep::oracles::update {
 
+// A sampled parameter is a vector of its sample. Positions in findings are its indices until the ledger takes
+// them.
 struct Parameter {
   std::string name;
   Shape shape;
   int64_t count;
   int group;
+  int64_t whole_count;
 };
 
 // What holds for all steps.
@@ -43,10 +46,10 @@ class Run {
   RunHeader header;
   VerifierOptions options;
   std::vector<Parameter> parameters;
-  std::vector<std::string> frozen;  // The model's parameters that are in no group.
+  std::vector<std::string> frozen;  // The recorded parameters that are in no group.
   int64_t element_count = 0;
   DType arithmetic;  // The type that kernels compute, and hold hyperparameters, in.
-  Layout layout;     // Empty if the header states none.
+  Layout layout;     // Of the whole tensors. Empty if the header states none.
   bool has_zenflow;  // In the recipe, or only in the DeepSpeed config.
 
  private:
