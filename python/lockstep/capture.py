@@ -1,0 +1,108 @@
+"""What one rank has copied from the recorded steps. It stays in host memory until the last is over."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from lockstep import ranks
+from lockstep.budget import Job, format_bytes
+from lockstep.errors import Refused
+from lockstep.folder import Folder
+from lockstep.groups import require_unchanged
+from lockstep.host import Host
+from lockstep.model import Parameter
+from lockstep.passes import Backward
+from lockstep.sampler import Part, Sampler
+from lockstep.trainer import Piece, Trainer
+
+
+@dataclass
+class Update:
+    passes: list[Backward] = field(default_factory=list)
+    rates: list[Any] = field(default_factory=list)
+    limits: set[float] = field(default_factory=set)  # What the loop asked PyTorch to clip to.
+    norms: list[Any] = field(default_factory=list)
+    skipped: Any = None
+
+
+class Capture:
+    def __init__(self, trainer: Trainer, host: Host, folder: Folder) -> None:
+        """Plans the trace, and takes the state before the first update. All ranks do this together."""
+        self.trainer = trainer
+        self.groups = trainer.groups()
+        options = trainer.options
+        applied = trainer.applied_updates()
+        self.start_step = applied if options.start_step is None else options.start_step + options.skip
+        self._trained = [parameter for group in self.groups for parameter in group.parameters]
+        frozen = set(trainer.model.parameters()).difference(self._trained)
+        self._frozen = [p for p in trainer.model.parameters() if p in frozen and p.tensor.dtype.itemsize > 1]
+        self._frozen = [p for p in self._frozen if p.tensor.is_floating_point()]
+
+        pieces = self._pieces()
+        edges: dict[str, set[int]] = {}
+        for begins in ranks.exchange({(p.parameter.name, p.begin) for p in pieces if p.values.numel()}):
+            for name, begin in begins:
+                edges.setdefault(name, set()).update({begin} - {0})
+        if not all(ranks.exchange(folder.is_visible())):
+            raise Refused(f"not every rank sees {folder.path}; name one folder on a shared file system")
+
+        self._accumulation = options.accumulation or trainer.accumulation
+        self._job = Job(
+            self.groups,
+            self._frozen,
+            edges,
+            options.steps,
+            ranks.count(),
+            trainer.weight_copies,
+            self._accumulation or 1,
+        )
+        self.plan = self._job.plan(options.budget, for_model=trainer.model.gap() is None)
+        self.size = self._job.size(self.plan)
+        self._sampler = Sampler(self.plan, host)
+        if any(piece.values.is_cuda for piece in pieces):
+            host.reserve(self.size if ranks.rank() == 0 else self.size // ranks.count())
+        self.states: list[list[Part]] = []
+        self.updates = [Update()]  # The last is the one under way.
+        self._take_state(pieces)
+
+    def _pieces(self) -> list[Piece]:
+        weights = [piece for parameter in self._trained for piece in self.trainer.weight(parameter)]
+        return weights + list(self.trainer.state(self.groups))
+
+    def _take_state(self, pieces: list[Piece]) -> None:
+        if len(self.states) < self.plan.frozen_steps:
+            pieces += [piece for p in self._frozen for piece in self.trainer.weight(p) if piece.owner == 0]
+        self.states.append([self._sampler.take(p) for p in pieces if p.parameter not in self.plan.left_out])
+
+    def take_gradient(self, backward: Backward, parameter: Parameter, gradient: torch.Tensor) -> None:
+        if parameter not in self.plan.left_out:
+            dense = gradient.to_dense() if gradient.is_sparse else gradient
+            backward.gradients.append(self._sampler.take(Piece("grad", parameter, dense)))
+
+    def add(self, backward: Backward) -> None:
+        passes = self.updates[-1].passes
+        passes.append(backward)
+        budget = self.trainer.options.budget
+        if len(passes) <= self._job.micro_batches or budget is None:
+            return
+        self._job = replace(self._job, micro_batches=len(passes))
+        if self._job.size(self.plan) > budget:
+            raise Refused(
+                f"with {len(passes)} backward passes for an update, the trace outgrows its budget of "
+                f"{format_bytes(budget)}; pass their number as accumulation=, so that it can be planned for"
+            )
+
+    def rates(self) -> list[Any]:
+        groups = self.trainer.groups()
+        require_unchanged(self.groups, groups)
+        return [group.rate for group in groups]
+
+    def end_update(self) -> None:
+        if not self.updates[-1].passes:
+            raise Refused(
+                "the optimizer stepped, but no backward pass had reached its parameters; start recording "
+                "before the forward pass, and compute gradients with backward, not torch.autograd.grad"
+            )
+        self._take_state(self._pieces())
+        self.updates.append(Update())

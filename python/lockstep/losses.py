@@ -1,0 +1,124 @@
+"""Works out each micro-batch's own loss, and the factor by which its gradients were scaled.
+
+The factor is measured, not assumed, wherever the loss can be told. A loop that divides once too often then
+leaves a trace with true gradients and a wrong update, which fails.
+"""
+
+import itertools
+import math
+from dataclasses import dataclass
+
+import torch
+
+from lockstep import tokens
+from lockstep.errors import Refused
+from lockstep.passes import Backward, Forward, Loss
+
+_ROUNDINGS = 4  # Between a loss and the root: weighting, accumulation, ranks and loss scale.
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    backward: Backward
+    factor: float  # The hooks saw this times the gradient of the loss.
+    loss: float | None
+    weight: float | None
+    forward: Forward
+    gap: str | None
+    is_measured: bool = True
+
+
+def _close(first: float, second: float, *tensors: torch.Tensor) -> bool:
+    spacing = max(torch.finfo(tensor.dtype).eps for tensor in tensors)
+    return math.isclose(first, second, rel_tol=_ROUNDINGS * spacing)
+
+
+def _scale(backward: Backward) -> float:
+    return 1.0 if backward.loss_scale is None else float(backward.loss_scale)
+
+
+def _factor_above_model(backward: Backward, slope: torch.Tensor) -> float:
+    """DeepSpeed may divide below the loss, at the model's outputs, where no slope shows it."""
+    factor = float(slope) / (backward.divisor or 1)
+    if backward.was_handed and backward.top_slope is not None and float(backward.top_slope):
+        return factor / float(backward.top_slope) * _scale(backward)
+    return factor
+
+
+def _is_whole_loss(backward: Backward, loss: Loss, slope: torch.Tensor) -> bool:
+    """Whether backward started from a multiple of this loss, with nothing added."""
+    if backward.root is None:
+        return False
+    root, part = float(backward.root), float(slope) * float(loss.value)
+    if not (math.isfinite(root) and math.isfinite(part)):
+        return True
+    seed = 1.0 if backward.was_handed or backward.top_slope is None else float(backward.top_slope)
+    return any(_close(root * seed / d, part, backward.root, loss.value) for d in (1, backward.divisor or 1))
+
+
+def _of_known_loss(backward: Backward, causal: bool) -> MicroBatch | None:
+    if len(backward.named) > 1:
+        raise Refused("one backward pass went through several losses named by Recording.loss; name their sum")
+    if backward.named:
+        ((loss, slope),) = backward.named
+        factor = _factor_above_model(backward, slope)
+        if not _is_whole_loss(backward, loss, slope):
+            raise Refused("backward started from more than a multiple of Recording.loss; name the whole loss")
+        is_models = not backward.returned or torch.equal(backward.returned[0][0].value, loss.value)
+        count = tokens.label_count(loss.forward.inputs, causal) if loss.weight is None else float(loss.weight)
+        gap = None if is_models else "the loop's loss is not the model's"
+        return MicroBatch(backward, factor, float(loss.value), count, loss.forward, gap)
+    if len(backward.returned) != 1 or not _is_whole_loss(backward, *backward.returned[0]):
+        return None
+    ((loss, slope),) = backward.returned
+    inputs = loss.forward.inputs
+    count = tokens.label_count(inputs, causal)
+    if "num_items_in_batch" not in inputs or loss.is_mean or count is None:
+        weight = count if causal or "num_items_in_batch" in inputs else None
+        return MicroBatch(backward, float(slope), float(loss.value), weight, loss.forward, None)
+    # The model divided its sum by the trainer's count, which may be wrong, in place of its own.
+    share = count / float(inputs["num_items_in_batch"]) if count else 0.0
+    value = float(loss.value) / share if count else None
+    return MicroBatch(backward, float(slope) * share, value, count, loss.forward, None)
+
+
+def _due_factor(backward: Backward, count: int) -> float:
+    return _scale(backward) / (backward.divisor or count)
+
+
+def _stray_factor(steps: list[list[Backward]], ranks: int) -> float | None:
+    """If each loss is a plain mean: the power of ranks and accumulation by which the loop is off, or 1.
+
+    Any other factor is taken to belong to the loss.
+    """
+    found = set()
+    for passes in steps:
+        counts = ranks, len(passes)
+        suspects = [ranks**i * counts[1] ** j for i, j in itertools.product((0, -1, 1), repeat=2)]
+        for backward in passes:
+            if (slope := backward.mean_slope) is None or slope.numel() != 1:
+                return None
+            ratio = _factor_above_model(backward, slope) / _due_factor(backward, len(passes))
+            if math.isfinite(ratio):
+                found.add(next((float(s) for s in suspects if _close(ratio, s, slope)), None))
+    return found.pop() if len(found) == 1 else None
+
+
+def resolve(steps: list[list[Backward]], causal: bool, ranks: int) -> tuple[list[list[MicroBatch]], float]:
+    """Each step's micro-batches, and the stray factor of a loop whose loss was only inferred."""
+    known = [[_of_known_loss(backward, causal) for backward in passes] for passes in steps]
+    if all(batch for batches in known for batch in batches):
+        return [[batch for batch in batches if batch] for batches in known], 1.0
+    if any(backward.named for passes in steps for backward in passes):
+        raise Refused("Recording.loss named the loss of only some micro-batches; call it for each")
+    stray = _stray_factor(steps, ranks)
+
+    def infer(backward: Backward, count: int) -> MicroBatch:
+        factor = _due_factor(backward, count) * (stray or 1)
+        gap = "the loss is not the one that the model returns for its labels; see Recording.loss"
+        # Whether the root has been divided yet depends on DeepSpeed's release.
+        root = backward.root if backward.divisor in (None, 1) else None
+        loss = None if root is None else float(root) / factor
+        return MicroBatch(backward, factor, loss, None, backward.forward, gap, stray is not None)
+
+    return [[infer(backward, len(passes)) for backward in passes] for passes in steps], stray or 1.0

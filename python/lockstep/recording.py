@@ -1,0 +1,200 @@
+"""The context manager that records a training loop."""
+
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from types import TracebackType
+from typing import Any, ClassVar
+
+import torch
+
+from lockstep import fsdp, judge, ranks
+from lockstep.budget import format_bytes
+from lockstep.capture import Capture
+from lockstep.deepspeed_trainer import DeepSpeedTrainer
+from lockstep.errors import Refused
+from lockstep.folder import Folder
+from lockstep.host import Host
+from lockstep.model import Model, Parameter, has_class
+from lockstep.options import Options
+from lockstep.passes import Backward, Passes
+from lockstep.torch_trainer import TorchTrainer
+from lockstep.trainer import Scaling, Trainer
+from lockstep.writer import Writer
+
+
+def record(
+    trace: judge.StrPath, model: torch.nn.Module, optimizer: Any = None, **options: Any
+) -> "Recording":
+    """Records the first updates of the loop that runs inside the `with` block, and prints the verdict.
+
+    Every rank enters the block. `model` is what the loop calls, with its wrappers. `optimizer` is one
+    optimizer or a list of them; a DeepSpeed engine needs none. `options` are the fields of `Options`.
+    """
+    return Recording(trace, model, optimizer, Options(**options))
+
+
+class Recording:
+    """`report` is set on rank 0 when the block ends. The object can stand for the trace's path."""
+
+    _open: ClassVar[bool] = False
+
+    def __init__(
+        self, trace: judge.StrPath, model: torch.nn.Module, optimizer: Any, options: Options
+    ) -> None:
+        self.path = Path(trace).absolute()
+        self.report: judge.Report | None = None
+        self.done = False  # The trace has been written.
+        self._options = options
+        self._rank, self._rank_count = ranks.rank(), ranks.count()
+        self._folder = Folder(self.path)
+        fsdp.reshard(model)
+        unwrapped = Model(model)
+        engine = next((layer for layer in unwrapped.layers if has_class(layer, "DeepSpeedEngine")), None)
+        self._trainer: Trainer = (
+            DeepSpeedTrainer(unwrapped, engine, options)
+            if engine
+            else TorchTrainer(unwrapped, optimizer, options)
+        )
+        if not self._trainer.groups():
+            raise Refused("the optimizer has no parameter that requires a gradient")
+        if options.check and self._rank == 0:
+            judge.binary()
+        self._host = Host()
+        self._passes = Passes(unwrapped, self._host)
+        self._capture: Capture | None = None
+        self._to_skip = options.skip
+        self._was_reached = False  # By the backward pass under way.
+        self._hooks = ExitStack()
+        self._pass_hooks = ExitStack()  # These go as soon as the last step is recorded.
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def loss(self, loss: torch.Tensor, *, weight: Any = None, labels: Any = None) -> torch.Tensor:
+        """Names and returns a micro-batch's mean loss, before any scaling for ranks or accumulation.
+
+        `weight` is the count that it is a mean over, if the update is a mean over all such items. `labels`
+        are a language model's, unshifted, if the loop computes the cross-entropy itself.
+        """
+        if self._is_recording() and torch.is_grad_enabled():
+            self._passes.name_loss(loss, weight, labels)
+        return loss
+
+    def grad_norm(self, norm: Any) -> None:
+        """Reports the norm before clipping, if the loop clips by code of its own."""
+        self.clipped(None, fsdp.whole(norm))
+
+    def __enter__(self) -> "Recording":
+        if Recording._open or self.done:
+            raise Refused("a recording is already open, or this one was used; make one for each `with` block")
+        if self._rank == 0:
+            self._folder.clear()
+        with ExitStack() as hooks:
+            hooks.callback(setattr, Recording, "_open", False)
+            Recording._open = True
+            hooks.enter_context(self._pass_hooks)
+            self._trainer.watch(self, hooks)
+            if self._to_skip == 0:
+                self._watch_passes()
+            self._hooks = hooks.pop_all()
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._hooks.close()
+        if error is not None:
+            self._capture = None
+            return
+        if not self.done:
+            self._finish()
+        if self._options.check and self._rank == 0:
+            options = self._options
+            self.report = judge.check(
+                self.path, allow=options.allow, require=options.require, html=options.html
+            )
+            self._say(f"verdict on {self.path}\n{self.report.text.rstrip()}")
+
+    def _say(self, message: str) -> None:
+        if self._rank == 0 and not self._options.quiet:
+            print(f"lockstep: {message}", file=sys.stderr, flush=True)
+
+    def _is_recording(self) -> bool:
+        return self._to_skip == 0 and not self.done
+
+    def _watch_passes(self) -> None:
+        self._trainer.watch_gradients(self._take_gradient, self._pass_hooks)
+        self._passes.watch(self._pass_hooks, self._start, self._before_backward, self._after_backward)
+
+    def _start(self) -> None:
+        """As late as possible, since the block may load a checkpoint before its loop."""
+        if self._capture is None:
+            self._capture = capture = Capture(self._trainer, self._host, self._folder)
+            self._say(
+                f"recording {self._options.steps} updates to {self.path}: {capture.plan.describe()}, "
+                f"about {format_bytes(capture.size)}"
+            )
+
+    def _before_backward(self) -> Scaling:
+        self._start()
+        assert self._capture
+        is_first = self._options.skip == 0 and not self._capture.updates[0].passes
+        if is_first and self._trainer.is_accumulating():
+            raise Refused(
+                "gradients from before the recording are waiting for an update; start right after an update "
+                "and its zero_grad, or pass skip=1"
+            )
+        self._was_reached = False
+        return self._trainer.scaling()
+
+    def _take_gradient(self, parameter: Parameter, gradient: torch.Tensor | None) -> None:
+        # torch.autograd.grad calls hooks too, outside any backward pass, and accumulates nothing.
+        if self._capture and self._passes.current and gradient is not None:
+            self._was_reached = True
+            self._capture.take_gradient(self._passes.current, parameter, gradient)
+
+    def _after_backward(self, backward: Backward) -> None:
+        if self._capture and self._was_reached:
+            self._capture.add(backward)
+
+    def before_update(self) -> None:
+        if self._is_recording():
+            self._start()
+            assert self._capture
+            self._capture.updates[-1].rates = [self._passes.keep(rate) for rate in self._capture.rates()]
+
+    def clipped(self, limit: float | None, norm: Any) -> None:
+        if self._capture:
+            update = self._capture.updates[-1]
+            update.limits |= {limit} if limit is not None else set()
+            update.norms += [self._passes.keep(norm)] if norm is not None else []
+
+    def after_update(self, skipped: Any) -> None:
+        if self._to_skip > 0:
+            self._to_skip -= 1
+            if self._to_skip == 0:
+                self._watch_passes()
+        elif self._capture:
+            self._capture.updates[-1].skipped = self._passes.keep(skipped)
+            self._capture.end_update()
+            if len(self._capture.states) > self._options.steps:
+                self._finish()
+
+    def _finish(self) -> None:
+        capture, self._capture = self._capture, None
+        self._pass_hooks.close()
+        if capture is None or len(capture.states) < 2:
+            raise Refused(
+                f"the block ended before any update was recorded (skip is {self._options.skip}); the "
+                "optimizer that was passed must step inside it"
+            )
+        if ranks.count() != self._rank_count:
+            raise Refused("the process group was destroyed during the recording; do that after the block")
+        self._host.wait()
+        notes = Writer(capture, self._folder, self._passes.autocast).write()
+        self.done = True
+        if self._rank == 0:
+            self._say(f"recorded {len(capture.states) - 1} updates, {format_bytes(self._folder.size())}")
+        for note in notes:
+            self._say(f"note: {note}")

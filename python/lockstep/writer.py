@@ -1,0 +1,244 @@
+"""Turns what the ranks captured into a trace. All ranks do this together, after the last recorded step."""
+
+import math
+import sys
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from lockstep import losses, ranks, tokens
+from lockstep.capture import Capture, Update
+from lockstep.errors import Refused
+from lockstep.folder import Folder, Tensors
+from lockstep.losses import MicroBatch
+from lockstep.trainer import coarsest
+
+
+def _scalar(value: Any) -> torch.Tensor:
+    return torch.tensor(float(value), dtype=torch.float64, device="cpu")
+
+
+def _gradients(batch: MicroBatch, index: int) -> Tensors:
+    """Takes them out of the capture. Division widens a 16-bit gradient, unless it is exact."""
+    factor = batch.factor if batch.factor and math.isfinite(batch.factor) else 1.0
+    tensors: Tensors = {}
+    while batch.backward.gradients:
+        part = batch.backward.gradients.pop()
+        key = part.key.replace("/", f"/{index}/", 1)
+        values = part.values.view(part.shape)
+        is_exact = factor == 1 or (values.dtype == torch.bfloat16 and math.frexp(factor)[0] == 0.5)
+        if not is_exact or key in tensors:
+            values = values.to(torch.promote_types(values.dtype, torch.float32))
+        if factor != 1:
+            values /= factor
+        # Under reentrant checkpointing, a shared weight gets its gradient in several terms.
+        tensors[key] = values + tensors[key] if key in tensors else values
+    return tensors
+
+
+@dataclass
+class _Summary:
+    """What the other ranks must know of this one."""
+
+    micro_batches: int = 0
+    gap: str | None = None
+    has_tokens: bool = True
+    has_weights: bool = True
+    is_measured: bool = True
+    stray_factor: float = 1.0
+    receivers: list[set[int]] = field(default_factory=list)  # By step.
+    refusal: str | None = None
+
+
+class Writer:
+    def __init__(self, capture: Capture, folder: Folder, autocast: str | None) -> None:
+        self._capture = capture
+        self._folder = folder
+        self._autocast = autocast
+        self._trainer = capture.trainer
+        self._options = capture.trainer.options
+        self._updates = capture.updates[:-1]
+        self._batches: list[list[MicroBatch]] = []
+        self._inputs: list[list[Tensors]] = []
+
+    def write(self) -> list[str]:
+        """Returns notes for the user."""
+        summaries = ranks.exchange(self._prepare())
+        if refusal := next((s.refusal for s in summaries if s.refusal), None):
+            raise Refused(refusal)
+        job = _Summary(
+            max(s.micro_batches for s in summaries),
+            next((s.gap for s in summaries if s.gap), None),
+            all(s.has_tokens for s in summaries),
+            all(s.has_weights for s in summaries) and self._options.weighting == "labels",
+            all(s.is_measured for s in summaries),
+            summaries[0].stray_factor,
+        )
+        header = self._header(job)
+        try:
+            for step, parts in enumerate(self._capture.states):
+                senders = [rank for rank, s in enumerate(summaries) if ranks.rank() in s.receivers[step]]
+                tensors = self._folder.receive(step, parts, senders)
+                if step == 0 and ranks.rank() == 0:
+                    tensors |= self._lost_state(tensors)
+                if step < len(self._updates):
+                    tensors |= self._step_tensors(step, job)
+                self._folder.write_step(step, tensors)
+                parts.clear()
+        except Refused as error:
+            refusal = str(error)
+        if refusal := next(filter(None, ranks.exchange(refusal)), None):
+            raise Refused(refusal)
+        if ranks.rank() == 0:
+            self._folder.complete(header)
+        ranks.exchange(None)  # Any rank may now read the trace.
+        return self._notes(job)
+
+    def _prepare(self) -> _Summary:
+        model = self._trainer.model
+        steps = [update.passes for update in self._updates]
+        try:
+            self._batches, stray = losses.resolve(steps, model.is_causal, ranks.count())
+        except Refused as error:
+            return _Summary(refusal=str(error))
+        every = [batch for batches in self._batches for batch in batches]
+        summary = _Summary(
+            micro_batches=max(map(len, steps)),
+            gap=model.gap() or next(filter(None, (b.gap or b.forward.gap for b in every)), None),
+            has_weights=all(batch.weight is not None for batch in every),
+            is_measured=all(batch.is_measured for batch in every),
+            stray_factor=stray,
+        )
+        self._inputs = [[self._inputs_of(batch, summary) for batch in batches] for batches in self._batches]
+        for step, parts in enumerate(self._capture.states):
+            self._folder.send(step, parts)
+            summary.receivers.append({part.owner for part in parts} - {ranks.rank()})
+        return summary
+
+    @staticmethod
+    def _inputs_of(batch: MicroBatch, summary: _Summary) -> Tensors:
+        tensors: Tensors = {}
+        try:
+            tensors |= tokens.samples(batch.forward.inputs)
+            tensors |= tokens.layout(batch.forward.inputs)
+        except tokens.Gap as gap:
+            summary.gap = summary.gap or str(gap)
+        summary.has_tokens &= bool(tensors)
+        return tensors
+
+    def _lost_state(self, tensors: Tensors) -> Tensors:
+        """An optimizer that should have state, and has none, goes on from zeros."""
+        if self._capture.start_step == 0 or any(key.startswith("state/") for key in tensors):
+            return {}
+        plan = self._capture.plan
+        return {
+            f"{kind}/{p.name}": torch.zeros(plan.count(p) if p in plan.sampled else p.shape, device="cpu")
+            for group in self._capture.groups
+            for p in group.parameters
+            for kind in group.state_kinds.values()
+            if p not in plan.left_out
+        }
+
+    def _step_tensors(self, step: int, job: _Summary) -> Tensors:
+        batches = self._batches[step]
+        tensors = self._update_tensors(self._updates[step])
+        for index, batch in enumerate(batches):
+            tensors |= _gradients(batch, index)
+            if batch.loss is not None:
+                tensors[f"loss/{index}"] = _scalar(batch.loss)
+            if job.has_weights:
+                tensors[f"loss_weight/{index}"] = _scalar(batch.weight)
+            if job.has_tokens:
+                tensors |= {f"{key}/{index}": t.clone() for key, t in self._inputs[step][index].items()}
+                for layer, choices in batch.forward.expert_choices.items():
+                    tensors[f"expert_choices/{index}/{layer}"] = choices.long().clone()
+        for index in range(len(batches), job.micro_batches):  # A short update, as at the end of an epoch.
+            tensors[f"loss_weight/{index}"] = _scalar(0)
+            for key in ("input_ids", "labels") if job.has_tokens else ():
+                tensors[f"{key}/{index}"] = self._inputs[step][0][key][:0].clone()
+        return tensors
+
+    @staticmethod
+    def _update_tensors(update: Update) -> Tensors:
+        scalars = {
+            "grad_norm": update.norms[0] if len(update.norms) == 1 else None,
+            "skipped": update.skipped,
+            "loss_scale": update.passes[0].loss_scale,
+        }
+        return {key: _scalar(value) for key, value in scalars.items() if value is not None}
+
+    def _clip(self) -> float:
+        for stated in self._options.clip, self._trainer.clip:
+            if stated is not None:
+                return stated
+        limits = set().union(*(update.limits for update in self._updates))
+        if len(limits) > 1:
+            raise Refused(f"the loop clips to {sorted(limits)}, but a trace has one limit; pass it as clip=")
+        return max(limits, default=0.0)
+
+    def _groups(self) -> list[dict[str, Any]]:
+        groups = []
+        for index, group in enumerate(self._capture.groups):
+            rates = group.settings.get("lr", [update.rates[index] for update in self._updates])
+            rates = [rates] * len(self._updates) if isinstance(rates, int | float) else rates
+            shapes = {p.name: p.shape for p in group.parameters if p not in self._capture.plan.left_out}
+            lr = [float(rate) for rate in rates[: len(self._updates)]]
+            groups.append(group.settings | {"lr": lr, "parameters": shapes})
+        return groups
+
+    def _types(self) -> dict[str, str]:
+        types = self._trainer.types(self._autocast)
+        on_gpu = any(p.tensor.is_cuda for p in self._trainer.model.parameters())
+        if types["compute"] == "fp32" and on_gpu and torch.backends.cuda.matmul.allow_tf32:
+            types["compute"] = "bf16"  # The finest type that TF32 is within, in both range and precision.
+        return types | dict(self._options.types)
+
+    def _header(self, job: _Summary) -> dict[str, Any]:
+        model, plan = self._trainer.model, self._capture.plan
+        types = self._types()
+        libraries = [name for name in ("transformers", "peft") if _uses(model.module, name)]
+        header = {
+            "format": 1,
+            "producer": ", ".join(
+                [self._trainer.producer, *(f"{name} {sys.modules[name].__version__}" for name in libraries)]
+            ),
+            "world_size": ranks.count(),
+            "steps": len(self._updates),
+            "micro_batches": job.micro_batches,
+            "start_step": self._capture.start_step,
+            "precision": coarsest(types[role] for role in ("compute", "accumulate", "reduce")),
+            "clip": self._clip(),
+            "groups": self._groups(),
+            **self._trainer.header(),
+        }
+        has_weights = plan.frozen_steps > 0
+        optional = {
+            # transformers computes parts of an fp64 model in fp32, which check allows if no types are stated.
+            "types": None if set(types.values()) == {"fp64"} else types,
+            "gradient_factor": self._options.gradient_factor,
+            "partial": bool(plan.left_out),
+            "sampled": {parameter.name: runs for parameter, runs in plan.sampled.items()},
+            "model": model.config(),
+            "model_gap": job.gap
+            or (None if has_weights else "the whole weights exceed the recorder's budget"),
+            "lora": None if model.gap() else model.lora(),
+        }
+        return header | {key: value for key, value in optional.items() if value}
+
+    def _notes(self, job: _Summary) -> list[str]:
+        if job.stray_factor != 1 and self._options.gradient_factor is None:
+            return [
+                f"the loop scales its mean loss by {job.stray_factor:g} times what a mean over ranks and "
+                f"micro-batches needs; if that is meant, pass gradient_factor={job.stray_factor:g}"
+            ]
+        if not job.is_measured and ranks.count() * job.micro_batches > 1:
+            return [
+                "the loss is taken to be scaled rightly for ranks and accumulation; to check that too, "
+                "pass each micro-batch's loss through Recording.loss"
+            ]
+        return []
+
+
+def _uses(module: torch.nn.Module, package: str) -> bool:
+    return any(type(inner).__module__.startswith(f"{package}.") for inner in module.modules())

@@ -1,0 +1,11 @@
+import os
+
+os.environ.update(OMP_NUM_THREADS="1", DS_ACCELERATOR="cpu", HF_HUB_OFFLINE="1", CUDA_VISIBLE_DEVICES="")
+os.environ["TORCH_COMPILE_DISABLE"] = "1"  # DeepSpeed would compile Newton-Schulz.
+
+import pytest  # noqa: E402
+
+
+@pytest.fixture
+def trace(tmp_path):
+    return tmp_path / "trace"
