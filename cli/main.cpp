@@ -34,6 +34,7 @@ int report(Outcome outcome, bool as_json, const std::string& junit_file) {
       }
     }
     outcome.json["verdict"] = std::string(verdict_name(outcome.exit));
+    if (!outcome.junit.empty()) outcome.json["text"] = outcome.text;  // So a caller need not judge twice.
     std::cout << (as_json ? to_json_text(outcome.json) + "\n" : outcome.text) << std::flush;
   }
   if (outcome.after_report) outcome.after_report();
