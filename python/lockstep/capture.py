@@ -24,6 +24,15 @@ class Update:
     limits: set[float] = field(default_factory=set)  # What the loop asked PyTorch to clip to.
     norms: list[Any] = field(default_factory=list)
     skipped: Any = None
+    cleared: tuple[int, int] = 0, 0  # How many passes and norms came before the last zero_grad.
+
+    def has_cleared_overflow(self) -> bool:
+        passes = self.passes[: self.cleared[0]]
+        return not all(part.values.isfinite().all() for backward in passes for part in backward.gradients)
+
+    def drop_cleared(self) -> None:
+        del self.passes[: self.cleared[0]], self.norms[: self.cleared[1]]
+        self.cleared = 0, 0
 
 
 class Capture:
@@ -76,9 +85,10 @@ class Capture:
         self.states.append([self._sampler.take(p) for p in pieces if p.parameter not in self.plan.left_out])
 
     def take_gradient(self, backward: Backward, parameter: Parameter, gradient: torch.Tensor) -> None:
+        if gradient.is_sparse:  # SGD rounds the weight once for each repeated index, which no bound covers.
+            raise Refused(f"{parameter.name} has a sparse gradient; use sparse=False for the recording")
         if parameter not in self.plan.left_out:
-            dense = gradient.to_dense() if gradient.is_sparse else gradient
-            backward.gradients.append(self._sampler.take(Piece("grad", parameter, dense)))
+            backward.gradients.append(self._sampler.take(Piece("grad", parameter, gradient)))
 
     def add(self, backward: Backward) -> None:
         passes = self.updates[-1].passes

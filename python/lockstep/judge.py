@@ -55,7 +55,7 @@ def _run(arguments: list[StrPath], html: StrPath | None) -> Report:
     if done.returncode not in _VERDICTS:
         raise RuntimeError(f"lockstep ended with status {done.returncode}: {done.stdout}{done.stderr}")
     report = json.loads(done.stdout)
-    return Report(_VERDICTS[done.returncode], report.get("text", done.stdout), report)
+    return Report(_VERDICTS[done.returncode], report["text"], report)
 
 
 def _repeated(option: str, values: str | Iterable[str]) -> list[str]:

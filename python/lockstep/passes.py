@@ -96,8 +96,9 @@ class Passes:
         before_backward: Callable[[], Scaling],
         after_backward: Callable[[Backward], None],
     ) -> None:
-        def enter(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            if torch.is_grad_enabled() and self.current is None:
+        def enter(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            # A deep copy of the model has these hooks too.
+            if module is entry and torch.is_grad_enabled() and self.current is None:
                 before_forward()
                 self._enter_forward(args, kwargs)
 

@@ -10,7 +10,7 @@ import torch
 
 from lockstep import fsdp, judge, ranks
 from lockstep.budget import format_bytes
-from lockstep.capture import Capture
+from lockstep.capture import Capture, Update
 from lockstep.deepspeed_trainer import DeepSpeedTrainer
 from lockstep.errors import Refused
 from lockstep.folder import Folder
@@ -85,6 +85,11 @@ class Recording:
         """Reports the norm before clipping, if the loop clips by code of its own."""
         self.clipped(None, fsdp.whole(norm))
 
+    def discard(self) -> None:
+        """Says that the loop throws away its gradients since the last update on purpose, as after a spike."""
+        if self._capture:
+            self._capture.updates[-1] = Update()
+
     def __enter__(self) -> "Recording":
         if Recording._open or self.done:
             raise Refused("a recording is already open, or this one was used; make one for each `with` block")
@@ -157,6 +162,11 @@ class Recording:
     def _after_backward(self, backward: Backward) -> None:
         if self._capture and self._was_reached:
             self._capture.add(backward)
+
+    def cleared(self) -> None:
+        if self._capture:
+            update = self._capture.updates[-1]
+            update.cleared = len(update.passes), len(update.norms)
 
     def before_update(self) -> None:
         if self._is_recording():

@@ -73,7 +73,16 @@ class TorchTrainer(Trainer):
             )
         intercept(hooks, torch.amp.GradScaler, "scale", self._scale)
         intercept(hooks, torch.amp.GradScaler, "step", partial(self._scaler_step, listener))
+        for owner in torch.optim.Optimizer, torch.nn.Module:
+            intercept(hooks, owner, "zero_grad", partial(self._zero_grad, listener))
         _watch_clipping(listener, hooks)
+
+    def _zero_grad(
+        self, listener: Listener, original: Callable[..., Any], owner: Any, *a: Any, **k: Any
+    ) -> Any:
+        if not self._skipped and any(owner is ours for ours in self._optimizers + self.model.layers):
+            listener.cleared()
+        return original(owner, *a, **k)
 
     def _enter_step(self, listener: Listener) -> None:
         self._depth += 1

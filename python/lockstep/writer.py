@@ -64,6 +64,7 @@ class Writer:
 
     def write(self) -> list[str]:
         """Returns notes for the user."""
+        self._drop_overflows()
         summaries = ranks.exchange(self._prepare())
         if refusal := next((s.refusal for s in summaries if s.refusal), None):
             raise Refused(refusal)
@@ -94,6 +95,13 @@ class Writer:
             self._folder.complete(header)
         ranks.exchange(None)  # Any rank may now read the trace.
         return self._notes(job)
+
+    def _drop_overflows(self) -> None:
+        """A loop may throw away gradients that are not finite, and try the next batch. Finite ones are lost."""
+        flags = ranks.exchange([update.has_cleared_overflow() for update in self._updates])
+        for update, *on_ranks in zip(self._updates, *flags, strict=True):
+            if any(on_ranks) and update.cleared[0] < len(update.passes):
+                update.drop_cleared()
 
     def _prepare(self) -> _Summary:
         model = self._trainer.model
@@ -227,6 +235,10 @@ class Writer:
         return header | {key: value for key, value in optional.items() if value}
 
     def _notes(self, job: _Summary) -> list[str]:
+        if any(update.cleared[0] for update in self._updates):
+            return [
+                "zero_grad threw away gradients before their update; if that is meant, call Recording.discard"
+            ]
         if job.stray_factor != 1 and self._options.gradient_factor is None:
             return [
                 f"the loop scales its mean loss by {job.stray_factor:g} times what a mean over ranks and "
