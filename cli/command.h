@@ -51,6 +51,7 @@ Command add_fuzz(CLI::App& app);
 Command add_repro(CLI::App& app);
 Command add_lint(CLI::App& app);
 Command add_describe(CLI::App& app);
+Command add_ckpt(CLI::App& app);
 Command add_doctor(CLI::App& app);
 
 // Reports on standard error what long work is doing. It is silent for the first seconds, and then prints a

@@ -53,8 +53,6 @@ void LinkTargets::follow(const fs::path& from, const fs::path& target) {
   }
 }
 
-void LinkTargets::add(const fs::path& path) { follow(root_, path); }
-
 bool LinkTargets::reach(const fs::path& relative) const {
   return !reached_.empty() && reached_.contains((root_ / relative).string());
 }

@@ -12,8 +12,6 @@ class LinkTargets {
   // Follows every link at any depth in `folder`, and those directly in the folder above.
   explicit LinkTargets(const std::filesystem::path& folder);
 
-  // Also counts `path` as a link's target. It is relative to the folder, or absolute.
-  void add(const std::filesystem::path& path);
   // Whether a link outside `relative` leads to it, into it or through it.
   bool reach(const std::filesystem::path& relative) const;
 

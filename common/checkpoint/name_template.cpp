@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "common/checkpoint/words.h"
 #include "common/error.h"
 
 namespace lockstep::checkpoint {
@@ -16,15 +17,9 @@ constexpr double kMaxFixed =
 constexpr size_t kMaxValueBytes = 35;  // A sign, 16 digits, a point and kMaxDigits more.
 constexpr size_t kMaxNameBytes = 240;  // File systems take 255, and a version may follow.
 
-bool consume(std::string_view& text, std::string_view prefix) {
-  if (!text.starts_with(prefix)) return false;
-  text.remove_prefix(prefix.size());
-  return true;
-}
-
 // -1 if there are no digits. Reads two at most.
 int consume_count(std::string_view& text) {
-  const size_t digits = std::min({text.find_first_not_of("0123456789"), text.size(), size_t{2}});
+  const size_t digits = leading(text.substr(0, 2), is_digit).size();
   const int count = digits > 0 ? std::stoi(std::string(text.substr(0, digits))) : -1;
   text.remove_prefix(digits);
   return count;

@@ -18,8 +18,9 @@ std::optional<Number> metric_from_json(const Json::Value& value) {
 
 std::string read_pointer(const fs::path& file) {
   std::error_code error;
-  if (!fs::is_regular_file(file, error)) return {};
-  const std::string text = read_whole_file(file, int64_t{1} << 20);
+  constexpr int64_t kMaxBytes = 4096;
+  if (!fs::is_regular_file(file, error) || fs::file_size(file, error) > kMaxBytes) return {};
+  const std::string text = read_whole_file(file, kMaxBytes);
   constexpr const char* kSpace = " \t\r\n";
   const size_t begin = text.find_first_not_of(kSpace);
   return begin == std::string::npos ? "" : text.substr(begin, text.find_last_not_of(kSpace) + 1 - begin);

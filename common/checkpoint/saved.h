@@ -35,7 +35,7 @@ Saved read_saved(const std::filesystem::path& folder);
 // A number, or one of "nan", "inf" and "-inf".
 std::optional<Number> metric_from_json(const Json::Value& value);
 
-// The trimmed text of a small file that names a checkpoint. Empty if it is not a regular file.
+// The trimmed text of a small file that names a checkpoint. Empty if it is anything else.
 std::string read_pointer(const std::filesystem::path& file);
 
 }  // namespace lockstep::checkpoint
