@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "common/case.h"
+#include "common/checkpoint/number.h"
 #include "engine/train/rank.h"
 
 namespace lockstep::properties {
@@ -19,6 +20,9 @@ struct Seat {
   engine::Communicator& communicator;
 };
 
+using MetricReader = std::optional<checkpoint::Number> (*)(const std::string& name,
+                                                           const std::string& monitor);
+
 struct Plant {
   // Whether the report's conditions hold. Elsewhere the engine runs untouched.
   bool (*applies)(const Recipe&, const Plan&) = nullptr;
@@ -26,6 +30,8 @@ struct Plant {
   void (*run)(const Seat&, const engine::RankMain&) = nullptr;
   // Changes the recipe that the engine gets, but not the one that the oracles get. Optional.
   void (*misread)(Recipe&) = nullptr;
+  // Stands in for the parser of checkpoints' names. Optional.
+  MetricReader read_metric = nullptr;
 };
 
 struct Bug {

@@ -1,6 +1,7 @@
 #include "properties/reproduction.h"
 
 #include "properties/fault.h"
+#include "properties/naming.h"
 #include "properties/verification.h"
 
 namespace lockstep::properties {
@@ -13,6 +14,7 @@ Attempt attempt(const Case& spec, const Bug* bug) {
     if (report.verdict == oracles::Verdict::kPass) {
       if (const auto disguise = disguise_of_injected_fault(run))
         return {oracles::Verdict::kFail, *disguise + "\n"};
+      if (const auto misread = check_names(spec.seed, bug)) return {oracles::Verdict::kFail, *misread + "\n"};
     }
     Attempt result{report.verdict, to_text(report)};
     for (const oracles::Finding& finding : report.findings) {

@@ -164,6 +164,9 @@ const std::vector<Bug> kPlanted = {
     {"catch-all-hides-the-error", "https://github.com/NVIDIA/NeMo-Run/pull/132",
      "A catch-all handler reports any defect as bad input, and drops its origin.", "", &plants::kCatchAll,
      "{}"},
+    {"metric-at-end-of-name-ignored", "https://github.com/NVIDIA/NeMo/issues/11057",
+     "A metric's value is taken to end at the next letter, so one that ends a checkpoint's name is not read.",
+     "", &plants::kLastFieldIgnored, "{}"},
 };
 
 const std::vector<Bug> kUncovered = {
@@ -173,8 +176,6 @@ const std::vector<Bug> kUncovered = {
      "Shard files are merged in text order, so rank 100 precedes rank 99.", "checkpoints"},
     {"stale-secondary-shard-after-load", "https://github.com/deepspeedai/DeepSpeed/issues/7606",
      "A load leaves the secondary copy of the weights as it was.", "checkpoints"},
-    {"metric-at-end-of-name-ignored", "https://github.com/NVIDIA/NeMo/issues/11057",
-     "A metric at the end of a checkpoint's name is not read.", "checkpoints"},
 };
 
 void overlay(Json::Value& base, const Json::Value& changes) {

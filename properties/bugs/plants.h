@@ -58,6 +58,9 @@ extern const Plant kFrozenWeightReleased;
 extern const Plant kMiddleMicroBatchesDropped;
 extern const Plant kResyncBypassed;
 
+// names.cpp
+extern const Plant kLastFieldIgnored;
+
 // errors.cpp
 extern const Plant kCatchAll;
 

@@ -203,7 +203,7 @@ constexpr std::string_view kHasSchedule = "scheduler=WarmupLR|WarmupDecayLR|Warm
 // count.
 // clang-format off
 constexpr FeatureRow kRows[] = {
-    {"property", kRun, "~reference:39 ~plans:1 ~overlap:1 ~memory:1 ~replay:1 ~guards:1 ~faults:1", ""},
+    {"property", kRun, "~reference:39 ~plans:1 ~overlap:1 ~memory:1 ~replay:1 ~guards:1 ~faults:1 ~names:1", ""},
     {"ranks", kRun, "1:8 2:80 3:52 4:32 5,6:22 7,8,12,16:5 17,24,33,64,101,128:1", "ranks"},
     {"steps", kRun, "2:16 3:3 4,5:1", "steps"},
     {"length", kRun, "2,3:6 4,5,6:18 7,8,9,17,33:2", "seq_len"},

@@ -13,6 +13,7 @@
 #include "properties/fuzz/agreement.h"
 #include "properties/fuzz/edges.h"
 #include "properties/fuzz/variants.h"
+#include "properties/naming.h"
 #include "properties/verification.h"
 
 namespace lockstep::properties::fuzz {
@@ -47,6 +48,8 @@ class Trial {
       throw;
     } catch (const std::exception& error) {
       if (bench_.job) throw;
+      // Or a planted bug would be blamed for our own defect.
+      if (bench_.bug != nullptr && judge(spec, others, {bench_.backend}).internal) throw;
       fail("internal error",
            fmt::format("{}: {}", boost::core::demangle(typeid(error).name()), error.what()));
       result_.internal = true;
@@ -124,6 +127,8 @@ class Trial {
         return check_guard(run);
       case Property::kFaults:
         return fail_if("disguised", disguise_of_injected_fault(run).value_or(""));
+      case Property::kNames:
+        return fail_if("misread", check_names(run.spec().seed, bench_.bug).value_or(""));
       case Property::kReference:
       case Property::kAccepted:
         return;

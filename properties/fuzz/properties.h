@@ -23,9 +23,10 @@ enum class Property {
   kReplay,     // The saved case gives the same bits.
   kGuards,     // Made invalid, the config is refused on every rank by the guard that it breaks.
   kFaults,     // A defect injected on one rank ends the run as what it is.
+  kNames,      // Checkpoints' names parse back, and give a resume the live ranking.
 };
-inline constexpr std::array<std::string_view, 8> kPropertyNames = {
-    "reference", "accepted", "plans", "overlap", "memory", "replay", "guards", "faults"};
+inline constexpr std::array<std::string_view, 9> kPropertyNames = {
+    "reference", "accepted", "plans", "overlap", "memory", "replay", "guards", "faults", "names"};
 
 inline std::string_view name_of(Property property) {
   return kPropertyNames.at(static_cast<size_t>(property));

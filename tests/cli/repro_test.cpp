@@ -46,6 +46,7 @@ TEST(Repro, EveryPlantedBugIsCaughtAndItsFixPasses) {
            {"sp-gradient-divided-by-sp-size", "cause: gradient-scaled"},
            {"even-heads-taken-for-uneven", "heads > ranks"},
            {"uneven-sequence-not-rejected", "does not match"},
+           {"metric-at-end-of-name-ignored", "but a resume rebuilds []"},
            {"catch-all-hides-the-error", "came out as bad input"}}) {
     EXPECT_THAT(by_name.at(name)["symptom"].asString(), HasSubstr(symptom)) << name;
   }
