@@ -123,6 +123,11 @@ void convert(const void* from, DType from_type, void* to, DType to_type, int64_t
   if (to_type == DType::kI32) return cast<int64_t, int32_t>(from, to, count);
   if (to_type == DType::kF64 && from_type == DType::kI64) return cast<int64_t, double>(from, to, count);
   if (to_type == DType::kF64 && from_type == DType::kI32) return cast<int32_t, double>(from, to, count);
+  if (to_type == DType::kF64 && from_type == DType::kBF16) {
+    const auto* halves = static_cast<const uint16_t*>(from);
+    std::transform(halves, halves + count, static_cast<double*>(to), from_bf16);
+    return;
+  }
   constexpr int64_t kTile = 1024;
   std::array<float, kTile> tile;
   for (int64_t done = 0; done < count; done += kTile) {

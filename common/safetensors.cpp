@@ -20,7 +20,7 @@ static_assert(std::endian::native == std::endian::little, "tensors are mapped as
 
 constexpr int64_t kLengthBytes = 8;
 // Below this a copy is cheaper than a mapping, and a process may have only so many mappings.
-constexpr int64_t kMapFromBytes = int64_t{1} << 20;
+constexpr int64_t kMapFromBytes = int64_t{1} << 17;
 
 struct StoredType {
   std::string_view name;

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <cstring>
 #include <utility>
 
@@ -58,7 +59,15 @@ bool Tensor::same_bits(const Tensor& other) const {
 
 void Tensor::read(int64_t begin, int64_t count, void* to, DType to_type) const {
   LOCKSTEP_CHECK(0 <= begin && count <= count_ - begin);
-  convert(data() + begin * lockstep::size_bytes(dtype_), dtype_, to, to_type, count);
+  // Tensors are read in small tiles, a dozen of them in turn, which the hardware's prefetcher does not
+  // follow.
+  constexpr int64_t kLineBytes = 64;
+  constexpr int64_t kMostBytesAhead = 2048;
+  const int64_t width = lockstep::size_bytes(dtype_);
+  const int64_t next = (begin + count) * width;
+  const int64_t end = std::min(size_bytes(), next + std::min(count * width, kMostBytesAhead));
+  for (int64_t offset = next; offset < end; offset += kLineBytes) __builtin_prefetch(data() + offset, 0, 2);
+  convert(data() + begin * width, dtype_, to, to_type, count);
 }
 
 }  // namespace lockstep

@@ -22,6 +22,10 @@ std::optional<Finding> difference(const Tensor& found, const Tensor& expected, D
   for_each_tile(found.count(), nullptr, [&](const Range& range) {
     convert(expected.data() + range.begin * size_bytes(expected.dtype()), expected.dtype(), bytes.data(),
             type, range.count);
+    const int64_t width = size_bytes(type);
+    if (found.dtype() == type &&
+        std::memcmp(found.data() + range.begin * width, bytes.data(), range.count * width) == 0)
+      return;
     convert(bytes.data(), type, rounded.data(), DType::kF64, range.count);
     read(found, range, values);
     if (std::memcmp(values.data(), rounded.data(), range.count * sizeof(double)) == 0) return;
@@ -163,8 +167,10 @@ std::vector<Finding> find_lost_weights(const Step& step) {
     int64_t element = -1;
     for_each_tile(parameter.count, nullptr, [&](const Range& range) {
       read(weight, range, values);
-      if (const int first = first_not_finite(values, range.count); element < 0 && first < range.count)
-        element = range.begin + first;
+      // Unlike the search, a count is vectorised.
+      const auto finite = std::count_if(values.begin(), values.begin() + range.count,
+                                        [](double x) { return std::isfinite(x); });
+      if (element < 0 && finite < range.count) element = range.begin + first_not_finite(values, range.count);
     });
     if (element < 0) continue;
     findings.push_back({.step = step.index,

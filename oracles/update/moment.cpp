@@ -15,6 +15,12 @@ double correction_error(double beta, int64_t t, DType arithmetic) {
   return (drift + roundings * Rounding(arithmetic).unit * power) / (1 - power);
 }
 
+bool is_zero(int count, const Lane& values) {
+  uint64_t bits = 0;
+  for (int i = 0; i < count; ++i) bits |= std::bit_cast<uint64_t>(values[i]);
+  return bits == 0;
+}
+
 }  // namespace
 
 NoisyRecurrence::NoisyRecurrence(reference::Recurrence exact, DType arithmetic_type, DType stored_type,
@@ -30,19 +36,21 @@ void NoisyRecurrence::operator()(int count, const Tile& state, const Tile& x, Ti
   const double take = recurrence.take;
   const double as_bias = stored.unit * (averages_out ? 0.25 : 1);
   const double as_variance = averages_out ? stored.variance() : 0;
+  // The loop is not vectorised if it reads members, which its stores might change.
+  const NoisyRecurrence own = *this;
 #pragma omp simd
   for (int i = 0; i < count; ++i) {
     const double old = std::abs(state.value[i]);
     const double fresh = std::abs(x.value[i]);
-    const double value = recurrence(state.value[i], x.value[i]);
+    const double value = own.recurrence(state.value[i], x.value[i]);
     const double kept = keep * old;
     const double taken = take * fresh;
     out.variance[i] = keep * keep * state.variance[i] + take * take * x.variance[i] +
                       as_variance * (kept * kept + 2 * taken * taken + value * value);
     // The second term covers the reference's own arithmetic, and the form  s + (1 - beta)(x - s).
-    out.bias[i] = keep * state.bias[i] + take * x.bias[i] + 2 * arithmetic.unit * (old + taken) +
-                  as_bias * (kept + 2 * taken + std::abs(value)) + beta_error * (old + fresh) +
-                  3 * stored.underflow;
+    out.bias[i] = keep * state.bias[i] + take * x.bias[i] + 2 * own.arithmetic.unit * (old + taken) +
+                  as_bias * (kept + 2 * taken + std::abs(value)) + own.beta_error * (old + fresh) +
+                  3 * own.stored.underflow;
     out.value[i] = value;
   }
 }
@@ -74,7 +82,8 @@ void Moment::advance(const Range& range, const Tile& x, Tile& out, const Mask* m
 
   Lane recorded, signal;
   read(*after_, range, recorded);
-  for (int i = 0; i < range.count; ++i) signal[i] = recurrence_.recurrence.take * x.value[i];
+  const double take = recurrence_.recurrence.take;
+  for (int i = 0; i < range.count; ++i) signal[i] = take * x.value[i];
   gauge_.add(range, recorded, out, signal);
   const Rounding stored = recurrence_.stored;
 #pragma omp simd
@@ -118,13 +127,15 @@ NoisyAdam::NoisyAdam(const ParameterGroup& rule, int64_t t, DType arithmetic, co
 }
 
 void NoisyAdam::operator()(int count, const Tile* gradient, const Tile& m, const Tile& v, Tile& out) const {
-  if (gradient != nullptr) return propagate<true>(count, *gradient, m, v, out);
-  propagate<false>(count, m, m, v, out);
+  if (gradient != nullptr) return propagate<true, true>(count, *gradient, m, v, out);
+  if (is_zero(count, m.variance) && is_zero(count, v.variance))
+    return propagate<false, false>(count, m, m, v, out);
+  propagate<false, true>(count, m, m, v, out);
 }
 
 // The formula is far from linear where a gradient's sign is in doubt, so the bound comes from the ends of the
 // moments' intervals.
-template <bool kCorrelated>
+template <bool kCorrelated, bool kNoisy>
 void NoisyAdam::propagate(int count, const Tile& gradient, const Tile& m, const Tile& v, Tile& out) const {
   const double first_scale = 1 / exact_.correction1;
   const double second_scale = 1 / exact_.correction2;
@@ -133,9 +144,9 @@ void NoisyAdam::propagate(int count, const Tile& gradient, const Tile& m, const 
   const NoisyAdam own = *this;
 #pragma omp simd
   for (int i = 0; i < count; ++i) {
-    const double m_sigma = std::sqrt(m.variance[i]) * first_scale;
+    const double m_sigma = kNoisy ? std::sqrt(m.variance[i]) * first_scale : 0;
     const double m_bound = kSigmas * m_sigma + m.bias[i] * first_scale;
-    const double v_sigma = std::sqrt(v.variance[i]);
+    const double v_sigma = kNoisy ? std::sqrt(v.variance[i]) : 0;
     const double v_bound = kSigmas * v_sigma + v.bias[i] + kLeastBound;
     const double v_low = v.value[i] - v_bound;
     const double inverse = 1 / (own.exact_.denominator(v.value[i] > 0 ? v.value[i] : 0) + kLeastBound);
@@ -151,8 +162,9 @@ void NoisyAdam::propagate(int count, const Tile& gradient, const Tile& m, const 
     const double linear_noise = kSigmas * (m_sigma * inverse + per_v_error * v_sigma);
     // What curvature adds at the interval's end, it adds to the mean only by the square of one deviation.
     const double noise_share = linear_noise / (linear_noise + linear_bias + kLeastBound);
-    double bias = linear_bias + (bound - linear_bias - linear_noise) * (1 - 0.9 * noise_share);
-    double sigma = (bound - bias) / kSigmas;
+    double bias =
+        kNoisy ? linear_bias + (bound - linear_bias - linear_noise) * (1 - 0.9 * noise_share) : bound;
+    double sigma = kNoisy ? (bound - bias) / kSigmas : 0;
     if constexpr (kCorrelated) {
       // Where the gradient agrees with m, its error moves numerator and denominator alike.
       const double through_m = own.first_take_ * first_scale * inverse;

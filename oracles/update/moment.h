@@ -84,7 +84,8 @@ class NoisyAdam {
                      Tile& direction) const;
 
  private:
-  template <bool kCorrelated>
+  // Without kNoisy, the moments have no variance, as when both were taken from the record.
+  template <bool kCorrelated, bool kNoisy>
   void propagate(int count, const Tile& gradient, const Tile& m, const Tile& v, Tile& out) const;
 
   reference::AdamDirection exact_;

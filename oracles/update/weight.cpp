@@ -62,15 +62,18 @@ void WeightChange::apply(const Range& range, Tile& direction, Lane& recorded) co
   const double relative = rate_.bound + std::abs(rate) * (4 * arithmetic_.unit + master_.unit);
   const double decays = decoupled_decay_ != 0 ? 1 : 0;
   const double hidden = master_hidden_ ? 1 : 0;
+  // The loop is not vectorised if it reads members, which its stores might change.
+  const Rounding master = master_, arithmetic = arithmetic_, stored = stored_;
+  const double decay_rate = decoupled_decay_;
 #pragma omp simd
   for (int i = 0; i < range.count; ++i) {
     const double from = std::abs(old[i]);
     const double to = std::abs(recorded[i]);
-    const double decay = decoupled_decay_ * old[i];
+    const double decay = decay_rate * old[i];
     // A step may be added in two terms. Decay rounds the factor 1 - rate * decay, and then the product.
-    const double storage = master_.half_ulp(to) + arithmetic_.half_ulp(from) +
-                           decays * (arithmetic_.unit / 2 * from + master_.half_ulp(from)) +
-                           hidden * (stored_.half_ulp(from) + stored_.half_ulp(to));
+    const double storage = master.half_ulp(to) + arithmetic.half_ulp(from) +
+                           decays * (arithmetic.unit / 2 * from + master.half_ulp(from)) +
+                           hidden * (stored.half_ulp(from) + stored.half_ulp(to));
     direction.bias[i] = std::abs(rate) * direction.bias[i] + storage +
                         relative * (std::abs(direction.value[i]) + std::abs(decay));
     direction.variance[i] *= rate * rate;
