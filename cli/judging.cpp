@@ -15,6 +15,7 @@ void add_judging_options(CLI::App& parser, oracles::VerifierOptions& options) {
       ->type_name("CHECK")
       ->delimiter(',')
       ->allow_extra_args(false);
+  options.surveys = true;
   parser.final_callback([&] { options.draws = wants_page(parser); });
 }
 

@@ -73,7 +73,8 @@ Ledger::Ledger(const update::Run& run)
     : run_(run),
       detectable_(run.parameters.size()),
       deferred_detectable_(run.parameters.size()),
-      gradient_bounds_(run.parameters.size()) {
+      gradient_bounds_(run.parameters.size()),
+      surveyed_bounds_(run.parameters.size()) {
   for (const std::string& cause : run.options.allowed_causes) {
     allowed_.emplace(causes::kAll[index_in(causes::kAll, cause, "--allow")]);
   }
@@ -124,11 +125,12 @@ void Ledger::count(const update::Comparison& comparison) {
   }
 }
 
-void Ledger::count_gradient_bound(std::string_view parameter, double bound) {
+void Ledger::count_gradient_bound(std::string_view parameter, double bound, std::optional<double> widest) {
   mark(Check::kBackward);
   if (bound == 0) return;  // Nothing reaches the parameter, as in a micro-batch without labels.
   std::optional<double>& best = gradient_bounds_[indices_.at(parameter)];
   best = std::min(best.value_or(kInfinity), bound);
+  if (widest && std::isfinite(*widest)) surveyed_bounds_[indices_.at(parameter)] = widest;
 }
 
 void Ledger::count_forward_bound(double bound) {
@@ -180,7 +182,9 @@ void Ledger::measure_sharpness(Report& report) const {
   report.detectable_error = updates.typical;
   report.coarsest_detectable_error = updates.coarsest;
   report.parameter_share = updates.useful_share;
-  const Sharpness gradients = sharpness_of(gradient_bounds_, run_);
+  std::vector<std::optional<double>> bounds = gradient_bounds_;
+  for (size_t i = 0; i < bounds.size(); ++i) bounds[i] = std::max(bounds[i], surveyed_bounds_[i]);
+  const Sharpness gradients = sharpness_of(bounds, run_);
   report.detectable_gradient_error = gradients.typical;
   report.coarsest_detectable_gradient_error = gradients.coarsest;
 }

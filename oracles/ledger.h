@@ -26,8 +26,9 @@ class Ledger {
 
   void count(const Measure& measure);
   void count(const update::Comparison& comparison);
-  // The parameter's gradient was compared with the model's, under this relative bound.
-  void count_gradient_bound(std::string_view parameter, double bound);
+  // The parameter's gradient was compared with the model's, under this relative bound. `widest` is as in
+  // ModelComparison.
+  void count_gradient_bound(std::string_view parameter, double bound, std::optional<double> widest);
 
   // A loss or logits were compared with the model's, under this relative bound.
   void count_forward_bound(double bound);
@@ -67,6 +68,7 @@ class Ledger {
   std::vector<std::optional<double>> detectable_;
   std::vector<std::optional<double>> deferred_detectable_;  // Likewise, of ZenFlow's unselected columns.
   std::vector<std::optional<double>> gradient_bounds_;      // Likewise, of its gradient.
+  std::vector<std::optional<double>> surveyed_bounds_;      // Where there is one, it counts instead.
   double forward_bound_ = update::kInfinity;                // Likewise, of any loss or logits.
   bool outputs_expected_ = false;
   std::string doubt_;

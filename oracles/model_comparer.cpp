@@ -32,6 +32,10 @@ constexpr int64_t kMostReplaysOfLargeWork = 12;
 // at any cost.
 constexpr int64_t kMostReplaysOfSomeTensors = 32;
 constexpr int64_t kReplaysBesideASureFailure = 8;
+// A survey takes this many replays, and is made only of work so small that they cost milliseconds. In larger
+// work an error sums many roundings, so that one replay is much like another.
+constexpr int64_t kSurveyReplays = 16;
+constexpr int64_t kSurveyWork = int64_t{1} << 22;
 // Passes with less work than this are over before anybody could read of their progress.
 constexpr int64_t kReportedWork = int64_t{1} << 24;
 
@@ -191,6 +195,7 @@ class Comparer {
 
     const int64_t most_replays = std::clamp(kReplayWork / work, kMostReplaysOfLargeWork, kMostReplays);
     calibrate(terms, most_replays);
+    if (inputs_.surveys && !surveyed_ && work <= kSurveyWork) survey({terms.begin(), terms.end()});
 
     for (Check& check : checks_) {
       const bool overflowed = !check.is_gradient() && !std::isfinite(check.recorded.distance) &&
@@ -280,6 +285,27 @@ class Comparer {
       const bool few = 2 * open.size() <= checks_.size();
       limit = few ? std::max(most_replays, kMostReplaysOfSomeTensors) : most_replays;
     } while (++count < limit && (may_jump() || in_doubt(open, terms, count, most_replays)));
+  }
+
+  // Goes on replaying as if each gradient still failed. It works on copies, so that no verdict depends on it.
+  void survey(std::vector<Term> terms) {
+    if (std::any_of(checks_.begin(), checks_.end(), std::mem_fn(&Check::fails))) return;
+    if (std::none_of(terms.begin(), terms.end(), [](const Term& term) { return term.batch->has_gradient; }))
+      return;
+    surveyed_ = true;
+    std::vector<Check> copies = checks_;
+    for (int64_t number = 1; number <= kSurveyReplays; ++number) {
+      other_.clear();
+      for (Term& term : terms) replay(term, kMostReplays + number, trained_);
+      for (size_t i = 0; i < checks_.size(); ++i) {
+        if (!checks_[i].is_gradient()) continue;
+        copies[i].spread.add(scaling_.replay_factor() *
+                             other_.deviation(checks_[i].subject, exact_).distance);
+        std::optional<double>& widest = checks_[i].comparison.widest_bound;
+        // The trainer's own noise may offset a part of its error.
+        widest = std::max(widest.value_or(0), copies[i].spread.bound() + copies[i].spread.typical());
+      }
+    }
   }
 
   // Calls use(elements) with those elements of a gradient that the record holds.
@@ -418,6 +444,7 @@ class Comparer {
     result_.overflow_possible |= std::isinf(typical);
     check.comparison.error = check.recorded.distance / unit;
     check.comparison.bound = check.bound() / unit;
+    if (check.comparison.widest_bound) *check.comparison.widest_bound /= unit;
     result_.comparisons.push_back(std::move(check.comparison));
   }
 
@@ -467,6 +494,7 @@ class Comparer {
   // By parameter: the squared norms of a reduced gradient's terms, summed.
   std::vector<double> term_squares_;
   std::vector<Check> checks_;
+  bool surveyed_ = false;
   ModelResult result_;
 };
 

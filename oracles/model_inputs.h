@@ -43,6 +43,7 @@ struct ModelInputs {
   bool reduced_only = false;  // reduced_grad stands in place of each rank's own gradients.
   // Some ranks record no tokens yet share in reduced_grad, as under sequence parallelism.
   bool splits_samples = false;
+  bool surveys = false;  // As in VerifierOptions.
   std::optional<double> loss_scale;
   std::optional<Tensor> grad_norm;  // Only if it is finite, and the recorded gradients cannot confirm it.
 };

@@ -175,8 +175,9 @@ void diagnose(const Judge& judge, const Recipe& recipe, const ModelInputs& input
 }  // namespace
 
 ModelResult check_model(const RunHeader& header, const StepRecord& record, int threads,
-                        const std::function<void(std::string_view)>& progress) {
-  const ModelInputs inputs = read_model_inputs(header, record.before);
+                        const std::function<void(std::string_view)>& progress, bool surveys) {
+  ModelInputs inputs = read_model_inputs(header, record.before);
+  inputs.surveys = surveys;
   if (!inputs.gap.empty()) return {.gap = inputs.gap};
   const Judge judge(header, record.before, threads, progress);
   ModelResult result = judge(inputs);

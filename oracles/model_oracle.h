@@ -30,9 +30,11 @@ struct ModelComparison {
   int rank = -1;          // -1 for a quantity of the whole update.
   int64_t micro_batch = -1;
   double error = 0;   // Relative L2 error; relative to the calibrated floor where the true value vanishes.
-  double bound = 0;   // In the same unit. It is also the smallest error that could have been seen.
+  double bound = 0;   // In the same unit.
   std::string cause;  // Of a failure, if a known one fits.
   std::string explanation;
+  // If it was surveyed: how far the bound would have grown for a wrong gradient, which gets more replays.
+  std::optional<double> widest_bound;
 };
 
 struct ModelResult {
@@ -52,7 +54,8 @@ struct ModelResult {
 };
 
 // Gradients that are not finite are not compared; the caller judges them by `overflow_possible`.
+// `surveys` is as in VerifierOptions, and changes no bound.
 ModelResult check_model(const RunHeader& header, const StepRecord& record, int threads,
-                        const std::function<void(std::string_view)>& progress);
+                        const std::function<void(std::string_view)>& progress, bool surveys = false);
 
 }  // namespace lockstep::oracles

@@ -128,7 +128,7 @@ void Verifier::State::add_model(const Step& step, const ModelResult& model,
     const bool reduced = c.quantity == "reduced_gradient";
     const bool norm = c.quantity == keys::kGradNorm;
     if (c.quantity != "loss_weight") ledger.mark(norm ? Check::kNorm : Check::kForward);
-    if (!c.parameter.empty()) ledger.count_gradient_bound(c.parameter, c.bound);
+    if (!c.parameter.empty()) ledger.count_gradient_bound(c.parameter, c.bound, c.widest_bound);
     if (c.quantity == "loss" || c.quantity == quantities::kLastLogits) ledger.count_forward_bound(c.bound);
     if (reduced) ledger.mark(Check::kReduction);
     const Finding finding = {.step = step.index,
@@ -142,8 +142,10 @@ void Verifier::State::add_model(const Step& step, const ModelResult& model,
                              .micro_batch = c.micro_batch};
     std::span<const Departure> why =
         c.quantity == "loss_weight" ? std::span<const Departure>() : model.departures;
-    if (why.empty() && (reduced || norm))
-      why = departures(diagnosis, norm ? run.parameters.front().name : c.parameter);
+    if (why.empty() && reduced) why = departures(diagnosis, c.parameter);
+    // Whatever spoils some gradient spoils the norm.
+    for (size_t i = 0; norm && diagnosis && why.empty() && i < run.parameters.size(); ++i)
+      why = diagnosis->formula.parameters[i].departures;
     if (c.error <= c.bound || ledger.add(finding, why)) {
       ledger.count(
           {step.index, c.parameter, c.quantity, c.error, c.error == 0 ? 0 : c.error / c.bound, c.bound});
@@ -283,7 +285,8 @@ void Verifier::check(const StepRecord& record) {
   if (header.model) {
     const auto silent = [](std::string_view) {};
     model = check_model(header, record, s.run.options.threads,
-                        s.run.options.progress ? s.run.options.progress : silent);
+                        s.run.options.progress ? s.run.options.progress : silent,
+                        s.run.options.surveys && record.step == 0);
   }
   if (header.forward_only) {
     s.ledger.begin_step(model.loss, /*skipped=*/false);

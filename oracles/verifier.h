@@ -18,6 +18,8 @@ struct VerifierOptions {
   int threads = 1;                           // The result does not depend on it.
   // Told often what is being worked on; never from two threads at once.
   std::function<void(std::string_view)> progress;
+  // Spend some replays of a small model on learning what error in a gradient would really be seen.
+  bool surveys = false;
   bool draws = false;  // Gather Report::figures, which takes a little longer.
   // Told of each comparison and each finding, in order and on the caller's thread.
   std::function<void(const Measure&)> on_measure;

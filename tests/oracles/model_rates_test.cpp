@@ -5,6 +5,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <array>
 
 #include "model_subject.h"
 
@@ -99,6 +100,27 @@ TEST_P(ModelRates, FaultsAreFound) {
     fmt::print("{}: found in {} of {}\n", fault.name, found, kCases);
     EXPECT_GE(found, kCases * (size_bytes(GetParam()) == 2 ? fault.least_bf16_share : 1)) << fault.name;
   }
+}
+
+// Without a survey, what is stated is the bound at which the right gradient passed.
+TEST_P(ModelRates, AnErrorOfTheStatedSizeIsFound) {
+  constexpr int kCases = 100;
+  std::array<int, 2> found = {};
+  for (uint64_t seed = 0; seed < kCases; ++seed) {
+    const Subject right(exposed_setup(seed, GetParam()));
+    const StepRecord record = {0, right.snapshot, right.snapshot};
+    std::vector<ModelComparison> gradients = check_model(right.header, record, 1, {}, true).comparisons;
+    std::erase_if(gradients, [](const auto& c) { return !c.widest_bound || c.error == 0; });
+    const ModelComparison& chosen = gradients.at(seed % gradients.size());
+    for (const bool surveyed : {false, true}) {
+      Subject wrong = right;
+      wrong.scale(0, keys::reduced_grad(chosen.parameter),
+                  1 + (surveyed ? chosen.widest_bound.value() : chosen.bound));
+      found[surveyed ? 1 : 0] += failures(wrong.check()).empty() ? 0 : 1;
+    }
+  }
+  fmt::print("found in {} of {} without a survey, and in {} with one\n", found[0], kCases, found[1]);
+  EXPECT_GE(found[1], 0.85 * kCases);
 }
 
 INSTANTIATE_TEST_SUITE_P(All, ModelRates,
