@@ -30,6 +30,22 @@ std::string at(const std::string& quantity, const std::string& parameter, int ra
   return quantity + " " + parameter + " " + std::to_string(rank) + " " + std::to_string(micro_batch);
 }
 
+TEST(ModelOracle, AMeanOfMeansIsNamedFromTheReducedGradientAlone) {
+  Subject subject({.precision = DType::kBF16, .masked_label_fraction = 0.5});
+  for (const ParameterSpec& parameter : subject.header.model->parameters()) {
+    std::vector<double> mean(element_count(parameter.shape));
+    for (int term = 0; term < 4; ++term) {
+      const auto part = subject.snapshot.tensors(term / 2).extract(keys::grad(term % 2, parameter.name));
+      const std::vector<double> values = part.mapped().values();
+      for (size_t i = 0; i < mean.size(); ++i) mean[i] += values[i] / 4;
+    }
+    subject.snapshot.tensors(0)[keys::reduced_grad(parameter.name)] = Tensor::from(mean, parameter.shape);
+  }
+  const ModelResult result = subject.check();
+  ASSERT_EQ(result.departures.size(), 1);
+  EXPECT_EQ(result.departures[0].cause, "micro-batches-unweighted");
+}
+
 class ModelOracleInPrecision : public ::testing::TestWithParam<DType> {};
 
 TEST_P(ModelOracleInPrecision, NamesTheOneGradientThatIsSlightlyOff) {

@@ -2,14 +2,22 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <map>
+
+#include "common/error.h"
 #include "common/trace.h"
 #include "model_subject.h"
+#include "oracles/causes.h"
 #include "oracles/verifier.h"
 #include "support/files.h"
 
 namespace lockstep::oracles {
 namespace {
 
+using ::testing::AllOf;
+using ::testing::Each;
+using ::testing::ElementsAre;
+using ::testing::Field;
 using ::testing::HasSubstr;
 using ::testing::IsEmpty;
 using ::testing::Not;
@@ -26,18 +34,19 @@ ModelResult check_fixture(const std::string& name, const std::function<void(Mode
   return check_step(trace, header, 0);
 }
 
-class WithLossScale final : public Snapshot {
+// A snapshot with some tensors added or replaced.
+class Edited final : public Snapshot {
  public:
-  WithLossScale(const Snapshot& rest, double scale) : rest_(rest), scale_(scale) {}
+  Edited(const Snapshot& rest, std::map<std::string, Tensor> edits) : rest_(rest), edits_(std::move(edits)) {}
 
   std::optional<Tensor> find(int rank, const std::string& key) const override {
-    return key == keys::kLossScale ? Tensor::scalar(scale_) : rest_.find(rank, key);
+    return edits_.contains(key) ? edits_.at(key) : rest_.find(rank, key);
   }
   std::string origin(int rank) const override { return rest_.origin(rank); }
 
  private:
   const Snapshot& rest_;
-  double scale_;
+  std::map<std::string, Tensor> edits_;
 };
 
 double worst_error(const ModelResult& result) {
@@ -90,6 +99,59 @@ TEST(ModelTraces, RealStepsWithExpertsPass) {
               Not(IsEmpty()));
 }
 
+TEST(ModelTraces, MasksPositionsDocumentsAndAdaptersAgreeWithTransformersAndPeft) {
+  for (const char* name : {"padded-fp64-5", "gapped-fp64-4", "packed-fp64-4", "lora-packed-fp64-1",
+                           "lora-fp64-4", "routed-padded-fp64-5"}) {
+    const ModelResult result = check_fixture(name);
+    EXPECT_THAT(failures(result), IsEmpty()) << name;
+    EXPECT_LT(worst_error(result), 1e-5) << name;
+  }
+  for (const char* name : {"padded-bf16-2", "lora-packed-bf16-1", "routed-padded-bf16-4"})
+    EXPECT_THAT(failures(check_fixture(name)), IsEmpty()) << name;
+  EXPECT_THAT(check_fixture("padded-bf16-2").allowance, HasSubstr("eager attention"));
+  const auto rescale = [](ModelSpec& m) { m.adapters.back().scaling *= 1.5; };
+  EXPECT_THAT(failures(check_fixture("lora-packed-bf16-1", rescale)), Not(IsEmpty()));
+}
+
+TEST(ModelTraces, ARealLeakBetweenDocumentsIsNamedAndCanBeAllowed) {
+  const TraceReader trace(testing::fixture("transformers/leaky-bf16-4"));
+  const auto report_with = [&](const VerifierOptions& options) {
+    Verifier verifier(trace.header(), options);
+    verifier.check({0, *trace.open_step(0), *trace.open_step(1)});
+    return verifier.finish();
+  };
+  EXPECT_THAT(report_with({}).findings,
+              AllOf(Not(IsEmpty()), Each(Field(&Finding::cause, causes::kDocumentsLeak))));
+  EXPECT_EQ(report_with({.allowed_causes = {std::string(causes::kDocumentsLeak)}}).verdict, Verdict::kPass);
+}
+
+// The trainer never saw what is added to its record.
+TEST(ModelTraces, WhatATrainerIgnoredIsNamed) {
+  const TraceReader trace(testing::fixture("transformers/bf16-120"));
+  const std::unique_ptr<Snapshot> recorded = trace.open_step(0);
+  const Tensor ids = recorded->find(0, keys::input_ids(0)).value();
+  const auto by_row = [&](int64_t (*value)(int64_t)) {
+    std::vector<int64_t> values(ids.count());
+    for (int64_t row = 0; row < ids.count(); ++row) values[row] = value(row);
+    return Tensor::from(values, ids.shape());
+  };
+  const auto causes_with = [&](std::map<std::string, Tensor> added) {
+    const Edited snapshot(*recorded, std::move(added));
+    std::vector<std::string_view> names;
+    for (const auto& departure : check_model(trace.header(), {0, snapshot, snapshot}, 1, {}).departures)
+      names.push_back(departure.cause);
+    return names;
+  };
+  const Tensor alternating = by_row([](int64_t row) { return row % 2; });
+  const Tensor spread = by_row([](int64_t row) { return 7 * row; });
+  EXPECT_THAT(causes_with({{keys::attention_mask(0), alternating}}), ElementsAre(causes::kMaskIgnored));
+  EXPECT_THAT(causes_with({{keys::position_ids(0), spread}}), ElementsAre(causes::kPositionsIgnored));
+  EXPECT_THAT(causes_with({{keys::position_ids(0), spread}, {keys::document_ids(0), alternating}}),
+              ElementsAre(causes::kDocumentsLeak, causes::kPositionsIgnored));
+  EXPECT_THROW(causes_with({{keys::attention_mask(0), spread}}), InputError);
+  EXPECT_THROW(causes_with({{keys::document_ids(0), Tensor::scalar(0)}}), InputError);
+}
+
 TEST(ModelTraces, AMismatchNearAnUnrecordedTieIsUnchecked) {
   const TraceReader trace(testing::fixture("transformers/moe-autocast_bf16-38"));
   RunHeader header = trace.header();
@@ -111,7 +173,7 @@ TEST(ModelTraces, BackwardCountsAsCheckedOnlyIfItsBoundsMeanSomething) {
   const TraceReader trace(testing::fixture("transformers/fp16-128"));
   const auto report_at = [&](double loss_scale) {
     const std::unique_ptr<Snapshot> recorded = trace.open_step(0);
-    const WithLossScale before(*recorded, loss_scale);
+    const Edited before(*recorded, {{keys::kLossScale, Tensor::scalar(loss_scale)}});
     Verifier verifier(trace.header(), {});
     verifier.check({0, before, *trace.open_step(1)});
     return verifier.finish();

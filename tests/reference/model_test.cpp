@@ -155,6 +155,16 @@ const Feature kFeatures[] = {
      [](ModelSpec& m) {
        m.experts = {.count = 2, .per_token = 1, .width = 3, .balancing_weight = 1, .layers = {true, false}};
      }},
+    {"Adapters",
+     [](ModelSpec& m) {
+       m.adapters = {{"model.layers.0.self_attn.q_proj", 2, 1}, {"model.layers.1.mlp.down_proj", 0.5, 3}};
+     }},
+    {"AdaptersOnATiedHeadAndAnExpert",
+     [](ModelSpec& m) {
+       m = sparse_model();
+       m.tied_head = true;
+       m.adapters = {{"lm_head", 2, 2}, {"model.layers.0.block_sparse_moe.experts.1.w3", 2, 2}};
+     }},
     {"NoFeedForward", [](ModelSpec& m) { m.intermediate_size = 0; }},
     {"NoLayers", [](ModelSpec& m) { m.layer_count = 0; }},
 };
@@ -170,6 +180,40 @@ TEST_P(ModelFeature, ChangesTheLossAndHasTheGradientOfFiniteDifferences) {
 
 INSTANTIATE_TEST_SUITE_P(All, ModelFeature, ::testing::ValuesIn(kFeatures),
                          [](const auto& test) { return test.param.name; });
+
+TEST(Model, MasksPositionsAndDocumentsHaveTheGradientOfFiniteDifferences) {
+  Problem problem(sparse_model());
+  problem.spec.sliding_windows = {0, 2};
+  double loss = solve(problem).pass.loss();
+  const auto add = [&](std::vector<int64_t>& tensor, std::vector<int64_t> values) {
+    tensor = std::move(values);
+    const double before = std::exchange(loss, solve(problem).pass.loss());
+    EXPECT_GT(std::abs(loss - before), 1e-6);
+  };
+  add(problem.batch.mask, {0, 0, 1, 1, 1, 1, 1, 1, 1, 0});
+  add(problem.batch.positions, {0, 0, 3, 4, 9, 0, 1, 0, 2, 3});
+  add(problem.batch.documents, {0, 0, 0, 0, 0, 7, 7, 2, 2, 2});
+  expect_gradients_match_differences(problem);
+}
+
+// The rows are longer than a block of queries.
+TEST(Model, PackedOrPaddedDocumentsHaveTheLossesThatTheyHaveAlone) {
+  constexpr int64_t kFirst = 70;
+  constexpr int64_t kSecond = 80;
+  Problem packed(small_model(), 1, kFirst + kSecond);
+  packed.spec.sliding_windows = {0, 9};
+  Problem alone = packed;
+  Problem padded = packed;
+  alone.batch = {kSecond, {packed.batch.ids.begin() + kFirst, packed.batch.ids.end()}};
+  alone.batch.labels = alone.batch.ids;
+  for (int64_t row = 0; row < kFirst + kSecond; ++row) padded.batch.mask.push_back(row < kFirst ? 0 : 1);
+  packed.batch.documents = padded.batch.mask;
+  for (const Problem* problem : {&packed, &padded}) {
+    std::vector<double> losses = solve(*problem).pass.token_losses;
+    losses.erase(losses.begin(), losses.begin() + kFirst);
+    EXPECT_THAT(losses, Pointwise(DoubleNear(1e-12), solve(alone).pass.token_losses));
+  }
+}
 
 TEST(Model, GivenChoicesAndDropsHaveTheGradientOfFiniteDifferences) {
   Problem problem(sparse_model());
