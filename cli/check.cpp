@@ -1,5 +1,3 @@
-#include <omp.h>
-
 #include <CLI/CLI.hpp>
 
 #include "cli/judging.h"
@@ -31,12 +29,10 @@ Outcome check(CheckOptions options) {
 
 Command add_check(CLI::App& app) {
   const auto options = std::make_shared<CheckOptions>();
-  options->verifier.threads = omp_get_max_threads();
   CLI::App* parser = app.add_subcommand("check", "Judge another trainer's recorded steps");
   parser->add_option("TRACE", options->trace, "The folder that holds trace.json")->required();
   add_judging_options(*parser, options->verifier);
-  parser->add_option("--threads", options->verifier.threads, "Threads to use; all cores by default")
-      ->check(CLI::Range(1, 1024));
+  add_threads_option(*parser, options->verifier);
   parser->footer("Example: lockstep check trace/ --allow step-counter-offset --require backward");
   return {parser, [options] { return check(*options); }, true};
 }

@@ -1,6 +1,7 @@
 #include "cli/judging.h"
 
 #include <malloc.h>
+#include <omp.h>
 
 #include <CLI/CLI.hpp>
 
@@ -17,6 +18,12 @@ void add_judging_options(CLI::App& parser, oracles::VerifierOptions& options) {
       ->allow_extra_args(false);
   options.surveys = true;
   parser.final_callback([&] { options.draws = wants_page(parser); });
+}
+
+void add_threads_option(CLI::App& parser, oracles::VerifierOptions& options) {
+  options.threads = omp_get_max_threads();
+  parser.add_option("--threads", options.threads, "Threads to use; all cores by default")
+      ->check(CLI::Range(1, 1024));
 }
 
 bool wants_page(const CLI::App& parser) {

@@ -8,6 +8,7 @@ namespace lockstep::cli {
 
 // --allow and --require.
 void add_judging_options(CLI::App& parser, oracles::VerifierOptions& options);
+void add_threads_option(CLI::App& parser, oracles::VerifierOptions& options);
 
 // Whether the command was given --html.
 bool wants_page(const CLI::App& parser);

@@ -46,9 +46,9 @@ int run(int argc, char** argv) {
   app.set_version_flag("--version", fmt::format("lockstep {}", version()));
   app.footer("Exit codes: 0 pass, 1 fail, 2 refused, 3 unchecked, 70 internal error.");
   app.require_subcommand(0, 1);
-  const std::vector<Command> commands = {add_verify(app), add_train(app), add_eval(app), add_check(app),
-                                         add_fuzz(app),   add_repro(app), add_lint(app), add_describe(app),
-                                         add_ckpt(app),   add_doctor(app)};
+  const std::vector<Command> commands = {add_verify(app),   add_train(app), add_eval(app),  add_check(app),
+                                         add_diff(app),     add_fuzz(app),  add_repro(app), add_lint(app),
+                                         add_describe(app), add_ckpt(app),  add_doctor(app)};
   std::string junit_file;
   for (const Command& command : commands) {
     command.parser->add_flag("--json")->description("Print one JSON object on standard output");

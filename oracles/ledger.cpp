@@ -4,14 +4,13 @@
 
 #include "common/error.h"
 #include "oracles/causes.h"
+#include "oracles/sharpness.h"
 
 namespace lockstep::oracles {
 namespace {
 
 using update::kInfinity;
 
-// A test that an update of half the size would pass means nothing.
-constexpr double kCoarsestUseful = 0.5;
 constexpr size_t kMostFindings = 1000;
 
 constexpr std::array<const char*, kCheckNames.size()> kUsualGaps = {
@@ -44,27 +43,19 @@ struct Sharpness {
 };
 
 Sharpness sharpness_of(const std::vector<std::optional<double>>& by_parameter, const update::Run& run) {
-  std::vector<std::pair<double, size_t>> tensors;
+  std::vector<std::pair<double, int64_t>> tensors;
   int64_t total = 0;
+  int64_t judged = 0;
   for (size_t i = 0; i < by_parameter.size(); ++i) {
     const std::optional<double>& detectable = by_parameter[i];
     if (!detectable) continue;
-    tensors.emplace_back(*detectable, i);
+    tensors.emplace_back(*detectable, run.parameters[i].whole_count);
     total += run.parameters[i].whole_count;
+    if (*detectable <= kCoarsestUseful) judged += run.parameters[i].count;
   }
-  std::sort(tensors.begin(), tensors.end());
-  Sharpness result;
-  int64_t sharper = 0;
-  int64_t judged = 0;
-  for (const auto& [detectable, i] : tensors) {
-    if (2 * sharper < total) result.typical = detectable;
-    result.coarsest = detectable;
-    sharper += run.parameters[i].whole_count;
-    judged += run.parameters[i].count;
-    if (detectable <= kCoarsestUseful)
-      result.useful_share = static_cast<double>(judged) / static_cast<double>(total);
-  }
-  return result;
+  if (tensors.empty()) return {};
+  return {median_by_count(tensors), std::max_element(tensors.begin(), tensors.end())->first,
+          static_cast<double>(judged) / static_cast<double>(std::max<int64_t>(1, total))};
 }
 
 }  // namespace
