@@ -80,7 +80,9 @@ Outcome doctor() {
 }  // namespace
 
 Command add_doctor(CLI::App& app) {
-  return {app.add_subcommand("doctor", "Say which back ends run here, and why not"), doctor};
+  CLI::App* parser = app.add_subcommand("doctor", "Say which back ends run here, and why not");
+  parser->footer("Example: lockstep doctor --json");
+  return {parser, doctor};
 }
 
 }  // namespace lockstep::cli
