@@ -7,6 +7,7 @@
 #include <memory>
 
 #include "common/error.h"
+#include "engine/backends/sim_timeline.h"
 
 namespace lockstep::cli {
 
@@ -44,6 +45,10 @@ Outcome outcome_of_current_exception() {
   } catch (const std::bad_alloc&) {
     return error_outcome(Exit::kUnchecked,
                          "out of memory; use a smaller model or batch, or a larger machine");
+  } catch (const engine::SimFailure& failure) {
+    Outcome outcome = error_outcome(Exit::kFail, failure.what());
+    outcome.figures["timelines"] = failure.timelines;
+    return outcome;
   } catch (const RunFailure& error) {
     return error_outcome(Exit::kFail, error.what());
   } catch (const std::exception& error) {

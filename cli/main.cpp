@@ -5,7 +5,9 @@
 #include <iostream>
 
 #include "cli/command.h"
+#include "cli/html/page.h"
 #include "cli/junit.h"
+#include "cli/terminal.h"
 #include "common/json.h"
 #include "common/version.h"
 #include "engine/backends/mpi_world.h"
@@ -19,23 +21,42 @@ std::string junit_for_error(const Outcome& outcome) {
   return to_junit("lockstep", {&result, 1});
 }
 
-int report(Outcome outcome, bool as_json, const std::string& junit_file) {
+// Where and how an outcome is told.
+struct Outputs {
+  bool json = false;
+  std::string command;
+  std::string junit_file;
+  std::string html_file;
+};
+
+// The result is still worth printing if a file cannot be written, and a failure stays one.
+void write_report(const std::string& file, const std::function<std::string()>& make, Outcome& outcome) {
+  try {
+    if (!file.empty()) write_text_file(file, make());
+  } catch (const std::exception&) {
+    const Outcome problem = outcome_of_current_exception();
+    fmt::print(stderr, "lockstep: {}\n", problem.json["error"].asString());
+    if (outcome.exit != Exit::kPass) return;
+    outcome.exit = problem.exit;
+    outcome.json["error"] = problem.json["error"];
+  }
+}
+
+int report(Outcome outcome, const Outputs& outputs) {
   if (!outcome.silent) {
     if (outcome.json.isMember("error"))
-      fmt::print(stderr, "lockstep: {}\n", outcome.json["error"].asString());
-    try {
-      if (!junit_file.empty())
-        write_text_file(junit_file, outcome.junit.empty() ? junit_for_error(outcome) : outcome.junit);
-    } catch (const std::exception& error) {  // The result is still worth printing, and a failure stays one.
-      fmt::print(stderr, "lockstep: {}\n", error.what());
-      if (outcome.exit == Exit::kPass) {
-        outcome.exit = outcome_of_current_exception().exit;
-        outcome.json["error"] = error.what();
-      }
-    }
+      fmt::print(stderr, "{} {}\n", painted("lockstep:", outcome.exit, stderr),
+                 outcome.json["error"].asString());
+    write_report(
+        outputs.html_file, [&] { return html::to_page(outputs.command, outcome); }, outcome);
+    write_report(
+        outputs.junit_file, [&] { return outcome.junit.empty() ? junit_for_error(outcome) : outcome.junit; },
+        outcome);
     outcome.json["verdict"] = std::string(verdict_name(outcome.exit));
     if (!outcome.junit.empty()) outcome.json["text"] = outcome.text;  // So a caller need not judge twice.
-    std::cout << (as_json ? to_json_text(outcome.json) + "\n" : outcome.text) << std::flush;
+    std::cout << (outputs.json ? to_json_text(outcome.json) + "\n"
+                               : with_painted_verdict(outcome.text, outcome.exit))
+              << std::flush;
   }
   if (outcome.after_report) outcome.after_report();
   return outcome.silent ? 0 : static_cast<int>(outcome.exit);
@@ -44,42 +65,47 @@ int report(Outcome outcome, bool as_json, const std::string& junit_file) {
 int run(int argc, char** argv) {
   CLI::App app("Does this distributed training step compute what the maths says?", "lockstep");
   app.set_version_flag("--version", fmt::format("lockstep {}", version()));
-  app.footer("Exit codes: 0 pass, 1 fail, 2 refused, 3 unchecked, 70 internal error.");
+  app.footer(
+      "Example: lockstep repro muon-reduce-scatter-partial-matrix --html report.html\n"
+      "Each command has its own --help.\n"
+      "Exit codes: 0 pass, 1 fail, 2 refused, 3 unchecked, 70 internal error.");
   app.require_subcommand(0, 1);
   const std::vector<Command> commands = {add_verify(app),   add_train(app), add_eval(app),  add_check(app),
                                          add_diff(app),     add_fuzz(app),  add_repro(app), add_lint(app),
                                          add_describe(app), add_ckpt(app),  add_doctor(app)};
-  std::string junit_file;
+  // Looked up by hand, since it must also hold for a command line that does not parse.
+  Outputs outputs = {.json = std::find(argv + 1, argv + argc, std::string_view("--json")) != argv + argc};
   for (const Command& command : commands) {
     command.parser->add_flag("--json")->description("Print one JSON object on standard output");
-    if (command.judges)
-      command.parser->add_option("--junit", junit_file, "Write a JUnit report")->type_name("FILE");
+    if (!command.judges) continue;
+    command.parser->add_option("--junit", outputs.junit_file, "Write a JUnit report")->type_name("FILE");
+    command.parser->add_option("--html", outputs.html_file, "Write the report as one web page, with figures")
+        ->type_name("FILE");
   }
-  // Looked up by hand, since it must also hold for a command line that does not parse.
-  const bool as_json = std::find(argv + 1, argv + argc, std::string_view("--json")) != argv + argc;
   const auto refuse = [&](std::string_view problem) {
     Outcome outcome = error_outcome(Exit::kRefused, fmt::format("{}; see --help", problem));
     outcome.silent = engine::launched_rank().value_or(0) != 0;
-    return report(outcome, as_json, junit_file);
+    return report(outcome, outputs);
   };
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& request) {
     return app.exit(request);
   } catch (const CLI::ParseError& error) {
-    return refuse(error.what());
+    return refuse(with_suggestion(app, error.what()));
   }
   for (const Command& command : commands) {
     if (!command.parser->parsed()) continue;
+    outputs.command = command.parser->get_name();
     Outcome outcome;
     try {
       outcome = command.run();
     } catch (const std::exception&) {
       outcome = outcome_of_current_exception();
     }
-    return report(std::move(outcome), as_json, junit_file);
+    return report(std::move(outcome), outputs);
   }
-  if (!as_json) std::cerr << app.help();
+  if (!outputs.json) std::cerr << app.help();
   return refuse("no command was given");
 }
 

@@ -2,7 +2,7 @@
 
 #include <CLI/CLI.hpp>
 
-#include "cli/command.h"
+#include "cli/judging.h"
 #include "cli/junit.h"
 #include "common/json.h"
 #include "properties/reproduction.h"
@@ -16,6 +16,7 @@ struct ReproOptions {
   std::string name;
   bool all = false;
   bool list = false;
+  bool draws = false;
   std::string case_file;
   std::string saved_case;
 };
@@ -63,7 +64,8 @@ Outcome reproduce(std::span<const Bug> bugs, const ReproOptions& options) {
                           ? example_case(bug)
                           : parse_case(read_json_file(options.case_file), options.case_file);
     if (!options.saved_case.empty()) write_text_file(options.saved_case, to_json_text(to_json(spec)) + "\n");
-    const properties::Reproduction result = properties::reproduce(bug, spec);
+    const properties::Reproduction result = properties::reproduce(bug, spec, options.draws && !options.all);
+    outcome.figures = result.planted.figures;
     const bool shown = result.caught() && result.fixed_passes();
     if (!shown) outcome.exit = Exit::kFail;
     tests.push_back({std::string(bug.name), shown ? Exit::kPass : Exit::kFail, summary(result)});
@@ -106,7 +108,8 @@ Command add_repro(CLI::App& app) {
       ->type_name("FILE")
       ->needs(name);
   parser->footer("Example: lockstep repro muon-reduce-scatter-partial-matrix");
-  const auto run = [options] {
+  const auto run = [options, parser] {
+    options->draws = wants_page(*parser);
     if (options->list) return list();
     if (options->all) return reproduce(properties::bugs(), *options);
     if (options->name.empty()) throw InputError("give a bug's name, --all or --list; see --help");

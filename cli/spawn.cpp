@@ -62,8 +62,11 @@ int run_to_end(std::vector<std::string> command) {
 std::optional<Outcome> handed_over(const fs::path& folder, int rank) {
   if (!fs::exists(outcome_file(folder, rank))) return std::nullopt;
   const Json::Value json = read_json_file(outcome_file(folder, rank));
-  return Outcome{static_cast<Exit>(json["exit"].asInt()), json["text"].asString(), json["json"],
-                 json["junit"].asString()};
+  return Outcome{.exit = static_cast<Exit>(json["exit"].asInt()),
+                 .text = json["text"].asString(),
+                 .json = json["json"],
+                 .junit = json["junit"].asString(),
+                 .figures = json["figures"]};
 }
 
 std::optional<Outcome> death_of(const fs::path& folder, int rank) {
@@ -140,6 +143,7 @@ void Spawner::hand_over(int rank, const Outcome& outcome) const {
   json["text"] = outcome.text;
   json["json"] = outcome.json;
   json["junit"] = outcome.junit;
+  json["figures"] = outcome.figures;
   write_text_file(outcome_file(folder_, rank), to_json_text(json, /*indented=*/false));
 }
 

@@ -1,5 +1,6 @@
 #include "properties/reproduction.h"
 
+#include "engine/backends/sim_timeline.h"
 #include "properties/fault.h"
 #include "properties/naming.h"
 #include "properties/verification.h"
@@ -7,22 +8,28 @@
 namespace lockstep::properties {
 namespace {
 
-Attempt attempt(const Case& spec, const Bug* bug) {
+Attempt attempt(const Case& spec, const Bug* bug, bool draws) {
   const Run run(spec, bug);
   try {
-    const oracles::Report report = Verification(run, {}).execute(run.simulator(1)).report;
+    const oracles::Report report = Verification(run, {.draws = draws}).execute(run.simulator(1)).report;
     if (report.verdict == oracles::Verdict::kPass) {
       if (const auto disguise = disguise_of_injected_fault(run))
         return {oracles::Verdict::kFail, *disguise + "\n"};
       if (const auto misread = check_names(spec.seed, bug)) return {oracles::Verdict::kFail, *misread + "\n"};
     }
     Attempt result{report.verdict, to_text(report)};
+    if (draws) {
+      result.figures = report.figures;
+      result.figures["report"] = to_json(report);
+    }
     for (const oracles::Finding& finding : report.findings) {
       if (result.cause.empty()) result.cause = finding.cause;
     }
     return result;
-  } catch (const RunFailure& failure) {
-    return {oracles::Verdict::kFail, std::string(failure.what()) + "\n"};
+  } catch (const engine::SimFailure& failure) {
+    Attempt result{oracles::Verdict::kFail, std::string(failure.what()) + "\n"};
+    result.figures["timelines"] = failure.timelines;
+    return result;
   } catch (const InputError& refusal) {
     if (bug == nullptr) throw;
     return {oracles::Verdict::kFail, "a valid case was refused: " + std::string(refusal.what()) + "\n"};
@@ -34,8 +41,8 @@ Attempt attempt(const Case& spec, const Bug* bug) {
 
 }  // namespace
 
-Reproduction reproduce(const Bug& bug, const Case& spec) {
-  return {attempt(spec, &bug), attempt(spec, nullptr)};
+Reproduction reproduce(const Bug& bug, const Case& spec, bool draws) {
+  return {attempt(spec, &bug, draws), attempt(spec, nullptr, /*draws=*/false)};
 }
 
 }  // namespace lockstep::properties

@@ -12,6 +12,7 @@ struct Attempt {
   oracles::Verdict verdict = oracles::Verdict::kUnchecked;
   std::string account;  // The oracles' report, or the race, hang or crash that ended the run.
   std::string cause;    // The first that the oracles named, if any.
+  Json::Value figures;  // For a page: the `report` and what it draws, or the `timelines`.
 };
 
 struct Reproduction {
@@ -23,6 +24,6 @@ struct Reproduction {
 };
 
 // Throws InputError if the case is not valid.
-Reproduction reproduce(const Bug& bug, const Case& spec);
+Reproduction reproduce(const Bug& bug, const Case& spec, bool draws = false);
 
 }  // namespace lockstep::properties

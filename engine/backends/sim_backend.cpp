@@ -12,6 +12,7 @@
 #include "engine/backends/host_memory.h"
 #include "engine/backends/race_detector.h"
 #include "engine/backends/sim_collectives.h"
+#include "engine/backends/sim_timeline.h"
 #include "engine/kernels/cpu_kernels.h"
 
 namespace lockstep::engine {
@@ -88,11 +89,13 @@ class SimRank final : public Device, public Communicator {
 
   Event record(Stream stream) override {
     event_positions_.push_back(queues_[stream].launched());
+    timeline_.record(stream);
     return races_.record(stream);
   }
 
   void wait(Stream stream, Event event) override {
     races_.wait(stream, event);
+    timeline_.wait(stream, event);
     queues_[stream].push(event);
   }
 
@@ -151,7 +154,13 @@ class SimRank final : public Device, public Communicator {
     return finished() ? nullptr : std::get_if<Collective>(queues_[collective_stream_].front());
   }
 
-  void pop_collective() { queues_[collective_stream_].pop(); }
+  void pop_collective() {
+    queues_[collective_stream_].pop();
+    timeline_.finish_collective();
+  }
+
+  const Timeline& timeline() const { return timeline_; }
+  const std::optional<std::array<Timeline::Culprit, 2>>& race() const { return race_; }
 
   std::string position() const {
     if (finished()) return "has finished";
@@ -199,7 +208,15 @@ class SimRank final : public Device, public Communicator {
 
   template <typename Operation>
   void enqueue(Stream stream, Operation operation) {
+    timeline_.launch(stream, operation);
     if (const auto race = races_.launch(stream, operation)) {
+      const auto culprit = [&](const RaceDetector::Use& use) {
+        return Timeline::Culprit{
+            use.stream, use.number, use.operation,
+            fmt::format("{} {} [{}, {})", use.writes ? "writes" : "reads", memory_.label(race->span),
+                        race->span.offset, race->span.offset + race->span.count)};
+      };
+      race_ = {culprit(race->earlier), culprit(race->later)};
       throw RunFailure(fmt::format("race on rank {} over \"{}\" [{}, {}): {}, and {} without waiting", rank_,
                                    memory_.label(race->span), race->span.offset,
                                    race->span.offset + race->span.count, to_string(race->earlier),
@@ -227,6 +244,8 @@ class SimRank final : public Device, public Communicator {
   Meeting& meeting_;
   HostMemory memory_{/*poison=*/true};
   RaceDetector races_;
+  Timeline timeline_;
+  std::optional<std::array<Timeline::Culprit, 2>> race_;
   std::array<Queue, kStreamCount> queues_;
   std::vector<int64_t> event_positions_;  // How many of its stream's items each event follows.
   bool has_communicated_ = false;
@@ -265,6 +284,27 @@ class Simulation {
     }
   }
 
+  // Of a run that has failed.
+  Json::Value timelines() const {
+    const bool raced = std::any_of(ranks_.begin(), ranks_.end(),
+                                   [](const SimRank& rank) { return rank.race().has_value(); });
+    Json::Value list = Json::arrayValue;
+    for (const SimRank& rank : ranks_) {
+      Json::Value& json = list.append(Json::objectValue);
+      json["rank"] = rank.rank();
+      if (raced) {
+        json["culprit"] = rank.race().has_value();
+        json["operations"] = rank.race() ? rank.timeline().around(*rank.race()) : rank.timeline().latest();
+      } else {
+        json["culprit"] = !mismatched_ || mismatched_->has(rank.rank());
+        json["position"] = rank.position();
+        json["operations"] =
+            rank.timeline().collectives(json["culprit"].asBool() && rank.next_collective() != nullptr);
+      }
+    }
+    return list;
+  }
+
  private:
   struct Actor {
     SimRank* rank;
@@ -297,6 +337,7 @@ class Simulation {
     }
     ++collective_count_;
     if (const auto mismatch = find_mismatch(team, arrived_)) {
+      mismatched_ = team;
       throw RunFailure(fmt::format("collective {} does not match: {}", collective_count_, *mismatch));
     }
     run_together(team, arrived_);
@@ -321,13 +362,19 @@ class Simulation {
   std::vector<Actor> actors_;
   std::vector<const Collective*> arrived_;
   int64_t collective_count_ = 0;
+  std::optional<Team> mismatched_;
 };
 
 }  // namespace
 
 void run_on_sim(int ranks, uint64_t seed, int threads, const RankMain& rank_main) {
   cpu::set_thread_count(threads);
-  Simulation(ranks, seed, rank_main).run();
+  Simulation simulation(ranks, seed, rank_main);
+  try {
+    simulation.run();
+  } catch (const RunFailure& failure) {
+    throw SimFailure(failure.what(), simulation.timelines());
+  }
 }
 
 }  // namespace lockstep::engine
