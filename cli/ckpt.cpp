@@ -6,6 +6,7 @@
 #include "cli/command.h"
 #include "common/checkpoint/disk.h"
 #include "common/checkpoint/prune.h"
+#include "common/checkpoint/words.h"
 #include "common/error.h"
 #include "common/file.h"
 
@@ -109,7 +110,10 @@ Outcome parse(const CkptOptions& options) {
   std::istringstream lines(
       read_whole_file(options.names_file == "-" ? "/dev/stdin" : options.names_file, kMaxListBytes));
   for (std::string line; std::getline(lines, line);) {
-    if (line.ends_with('\r')) line.pop_back();
+    if (line.starts_with(checkpoint::kByteOrderMark)) line.erase(0, checkpoint::kByteOrderMark.size());
+    if (line.find('\0') != std::string::npos)
+      throw InputError(options.names_file + ": not text in UTF-8: it holds NUL bytes");
+    line.erase(line.find_last_not_of(" \t\r") + 1);
     if (!line.empty()) add(line);
   }
   return outcome;

@@ -1,7 +1,5 @@
 #include "common/checkpoint/links.h"
 
-#include <unistd.h>
-
 #include <deque>
 
 #include "common/checkpoint/disk.h"
@@ -14,21 +12,23 @@ LinkTargets::LinkTargets(const fs::path& folder) {
   std::error_code error;
   root_ = fs::canonical(folder, error);
   require_success(error, "open", folder);
-  search(root_);
-  for (fs::directory_iterator next(root_.parent_path(), error); !error && next != fs::end(next);
-       next.increment(error)) {
-    std::error_code vanished;
-    if (next->is_symlink(vanished)) follow(root_.parent_path(), next->path().filename());
-  }
+  search(root_, /*deep=*/true);
+  search(root_.parent_path(), /*deep=*/false);
 }
 
-void LinkTargets::search(const fs::path& folder) {
-  for (const fs::directory_entry& entry : entries_of(folder)) {
-    const fs::file_type type = type_of(entry);
-    if (type == fs::file_type::symlink) follow(folder, entry.path().filename());
-    // A folder such as lost+found is closed to us, and so are its links.
-    if (type == fs::file_type::directory && ::access(entry.path().c_str(), R_OK | X_OK) == 0)
-      search(entry.path());
+void LinkTargets::search(const fs::path& folder, bool deep) {
+  std::error_code error;
+  for (fs::directory_iterator next(folder, error); !error && next != fs::end(next); next.increment(error)) {
+    std::error_code vanished;
+    if (next->is_symlink(vanished)) {
+      follow(folder, next->path().filename());
+    } else if (deep && next->is_directory(vanished)) {
+      search(next->path(), deep);
+    }
+  }
+  // A folder such as lost+found is closed to us, and another program may remove one of its own.
+  if (error != std::errc::permission_denied && error != std::errc::no_such_file_or_directory) {
+    require_success(error, "list", folder);
   }
 }
 

@@ -16,7 +16,7 @@ class LinkTargets {
   bool reach(const std::filesystem::path& relative) const;
 
  private:
-  void search(const std::filesystem::path& folder);
+  void search(const std::filesystem::path& folder, bool deep);
   void follow(const std::filesystem::path& from, const std::filesystem::path& target);
 
   std::filesystem::path root_;

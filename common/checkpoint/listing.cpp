@@ -64,7 +64,12 @@ class Lister {
       any_state_ |= group.state.has_value();
       order.push_back(&group);
     }
-    std::sort(order.begin(), order.end(), [](const Group* a, const Group* b) { return age(*a) < age(*b); });
+    // Some loops count steps anew in each epoch.
+    const bool by_epoch = std::all_of(order.begin(), order.end(), [](const Group* group) {
+      return group->listed.parsed.fields.epoch || !group->listed.parsed.fields.step;
+    });
+    std::sort(order.begin(), order.end(),
+              [&](const Group* a, const Group* b) { return age(*a, by_epoch) < age(*b, by_epoch); });
     for (Group* group : order) judge(*group);
     follow_pointers(order);
     std::vector<Listed> all;
@@ -76,10 +81,15 @@ class Lister {
  private:
   using Count = std::optional<int64_t>;
   static std::tuple<Count, Count, Count, fs::file_time_type, int64_t, std::string_view> age(
-      const Group& group) {
+      const Group& group, bool by_epoch) {
     const ParsedName& parsed = group.listed.parsed;
-    return {parsed.fields.step,    parsed.fields.epoch, parsed.fields.samples,
-            group.listed.modified, parsed.version,      group.listed.name};
+    const Fields& fields = parsed.fields;
+    return {by_epoch ? fields.epoch : fields.step,
+            by_epoch ? fields.step : fields.epoch,
+            fields.samples,
+            group.listed.modified,
+            parsed.version,
+            group.listed.name};
   }
 
   // `lead` is the start of a name that a slash in a key has cut, with that slash.
@@ -114,7 +124,7 @@ class Lister {
     const fs::path part = fs::path(rank_folder) / name;
     const fs::path path = folder_ / part;
     std::error_code closed;
-    const bool own = type == fs::file_type::directory && fs::exists(path / kManifestFile, closed);
+    const bool own = type == fs::file_type::directory && is_own(path);
     if (own) parsed = {.body = name, .stem = name};
     if (parsed.marker) {
       Group& group = groups_[parsed.stem];

@@ -208,7 +208,8 @@ ParsedName NameReader::read_path(std::string_view path) const {
       parsed = read("checkpoint-" + std::string(names[i - 1]));
       break;
     }
-    if (parsed.says_anything() && !names[i].ends_with(".ckpt")) continue;
+    const bool is_pointer = i == 1 && names[0] == "latest";
+    if (parsed.says_anything() && !is_pointer && !names[i].ends_with(".ckpt")) continue;
     ParsedName above = read(names[i]);
     if (!is_surely_checkpoint(above)) continue;
     if (!above.fields.step)

@@ -49,11 +49,16 @@ fs::path staging_path(const fs::path& out, int64_t step) {
 }
 
 RunFolder::RunFolder(const fs::path& out) : path_(make_folder(out)), lock_(out, FolderLock::Role::kOwner) {
+  const std::string named = read_pointer(path_ / kLatestFile);
+  const fs::file_type latest = type_of(path_ / kLatestFile);
+  if ((latest != fs::file_type::not_found && latest != fs::file_type::regular) ||
+      (!named.empty() && is_taken(path_ / named) && !is_own(path_ / named))) {
+    throw InputError(fmt::format("{}: it is not lockstep's, and a save would replace it; use another folder",
+                                 (path_ / kLatestFile).string()));
+  }
   remove_scratch(path_);
   for (const fs::directory_entry& entry : entries_of(path_)) {
-    std::error_code closed;
-    if (type_of(entry) != fs::file_type::directory || !fs::exists(entry.path() / kManifestFile, closed))
-      continue;
+    if (type_of(entry) != fs::file_type::directory || !is_own(entry.path())) continue;
     try {
       saved_.push_back(read_saved(entry.path()));
     } catch (const InputError& error) {

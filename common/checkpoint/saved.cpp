@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include "common/checkpoint/words.h"
 #include "common/field.h"
 #include "common/file.h"
 #include "common/json.h"
@@ -20,10 +21,16 @@ std::string read_pointer(const fs::path& file) {
   std::error_code error;
   constexpr int64_t kMaxBytes = 4096;
   if (!fs::is_regular_file(file, error) || fs::file_size(file, error) > kMaxBytes) return {};
-  const std::string text = read_whole_file(file, kMaxBytes);
+  std::string text = read_whole_file(file, kMaxBytes);
+  if (text.starts_with(kByteOrderMark)) text.erase(0, kByteOrderMark.size());
   constexpr const char* kSpace = " \t\r\n";
   const size_t begin = text.find_first_not_of(kSpace);
   return begin == std::string::npos ? "" : text.substr(begin, text.find_last_not_of(kSpace) + 1 - begin);
+}
+
+bool is_own(const fs::path& folder) {
+  std::error_code closed;
+  return fs::exists(folder / kManifestFile, closed) || read_pointer(folder / kNameFile) == folder.filename();
 }
 
 Saved read_saved(const fs::path& folder) {

@@ -29,6 +29,9 @@ struct Saved {
   std::string name() const { return path.filename(); }
 };
 
+// Whether lockstep saved `folder`, even if it has since lost its manifest.
+bool is_own(const std::filesystem::path& folder);
+
 // Throws InputError if the manifest in `folder` cannot be read, or has another format.
 Saved read_saved(const std::filesystem::path& folder);
 

@@ -12,6 +12,8 @@ inline bool is_upper(char c) { return c >= 'A' && c <= 'Z'; }
 inline bool is_letter(char c) { return is_upper(c) || (c >= 'a' && c <= 'z'); }
 inline bool is_alphanumeric(char c) { return is_letter(c) || is_digit(c); }
 
+inline constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+
 // 0 outside the text, so `position - 1` is safe too.
 inline char at(std::string_view text, size_t position) {
   return position < text.size() ? text[position] : '\0';

@@ -156,6 +156,7 @@ TEST(Names, InsidePaths) {
               {"lr=0.1-baseline/epoch=3-step=4.ckpt", "- 4 3"},
               {"pre_train/loss=0.5.ckpt", "0.5 - -", "loss"},
               {"out/checkpoint-500/global_step500/mp_rank_00_model_states.pt", "- 500 -"},
+              {"out/checkpoint-500/latest", "- 500 -"},
               {"out/checkpoint-500/model-00001-of-00002.safetensors", "- 500 -"},
               {"epoch=3-val_loss=0.2.ckpt/global_step70/x_optim_states.pt", "0.2 70 3"},
               {"iter_0002000/mp_rank_01_003/model_optim_rng.pt", "- 2000 - shard1"},

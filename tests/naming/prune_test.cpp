@@ -97,6 +97,11 @@ TEST_F(Prune, KeepsTheNewestUnlessALastIsUpToDate) {
   EXPECT_EQ(removed(), Names{"step=10-loss=3.ckpt"});
 }
 
+TEST_F(Prune, StepsMayStartAnewInEachEpoch) {
+  make({"epoch_1_step_50_loss_1.0.pt", "epoch_1_step_90_loss_2.0.pt", "epoch_2_step_10_loss_3.0.pt"});
+  EXPECT_EQ(removed(), Names{"epoch_1_step_90_loss_2.0.pt"});
+}
+
 TEST_F(Prune, UnfinishedOnesStayAndHoldNoPlace) {
   make({"loss=1/a", "loss=1-unfinished", "loss=3.ckpt", "loss=4.ckpt", "loss=5.ckpt", "loss=5-EMA.ckpt",
         "last.ckpt"});
@@ -172,7 +177,7 @@ TEST_F(Prune, ASlashInAKeyMakesFolders) {
 TEST_F(Prune, OfDeepSpeed) {
   make({"global_step9/a.pt", "global_step10/a.pt", "global_step10_universal/a.pt", "global_step20/a.pt",
         "global_step100/a.pt", "zero_to_fp32.py"});
-  temp_.write("run/latest", " global_step20\n");
+  temp_.write("run/latest", "\xEF\xBB\xBF global_step20\r\n");
   EXPECT_EQ(removed("--monitor global_step --mode max --keep 1"),
             (Names{"global_step9/a.pt", "global_step10/a.pt"}));
 }

@@ -96,6 +96,18 @@ TEST_F(Folder, RefusesASecondRun) {
   EXPECT_THAT(names_in(out_), ElementsAre("latest", "step=1"));
 }
 
+TEST_F(Folder, NamesALostManifest) {
+  fs::remove(save(*folder_, 1, 1).path / kManifestFile);
+  reopen();
+  EXPECT_THAT(folder_->unreadable(), ElementsAre(HasSubstr("step=1/checkpoint.json: cannot read")));
+}
+
+TEST_F(Folder, LeavesAnotherTrainersLatestAlone) {
+  temp_.write("runs/out/global_step5/a.pt", "x");
+  temp_.write("runs/out/latest", "global_step5");
+  EXPECT_THAT(refusal([&] { reopen(); }), HasSubstr("latest: it is not lockstep's"));
+}
+
 TEST_F(Folder, HasOneWriter) {
   const fs::path staging = folder_->stage(1);
   EXPECT_THAT(refusal([&] { RunFolder{out_}; }), HasSubstr("another job is writing"));
