@@ -48,7 +48,7 @@ class Capture:
         self._frozen = [p for p in trainer.model.parameters() if p in frozen and p.tensor.dtype.itemsize > 1]
         self._frozen = [p for p in self._frozen if p.tensor.is_floating_point()]
 
-        pieces = self._pieces()
+        pieces = self._pieces() + list(trainer.starting_state(self.groups) if applied else ())
         edges: dict[str, set[int]] = {}
         for begins in ranks.exchange({(p.parameter.name, p.begin) for p in pieces if p.values.numel()}):
             for name, begin in begins:

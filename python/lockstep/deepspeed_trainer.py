@@ -192,7 +192,7 @@ class DeepSpeedTrainer(Trainer):
             group = group_of[parameter]
             tensors = {"master": place.master} if place.tensor.element_size() == 2 else {}
             state = {k: v for o in optimizers if o for k, v in o.state.get(place.master, {}).items()}
-            # ZeRO keeps Muon's momentum in layouts and scales of its own, so the reference carries it.
+            # ZeRO keeps Muon's momentum in the gradients' type and scale, so the reference carries it.
             if not (group.is_muon and self._stage > 0):
                 tensors |= {kind: state.get(key) for key, kind in group.state_kinds.items()}
             for kind, tensor in tensors.items():
@@ -200,11 +200,24 @@ class DeepSpeedTrainer(Trainer):
                     values = tensor.detach().reshape(-1)[place.offset : place.offset + place.count]
                     yield Piece(kind, parameter, values, place.begin)
 
+    def starting_state(self, groups: list[Group]) -> Iterator[Piece]:
+        matrices = {p for group in groups if group.is_muon and self._stage > 0 for p in group.parameters}
+        if matrices and self._loss_scale() is not None:
+            raise Refused("ZeRO keeps Muon's momentum loss-scaled; record from the first update, or in bf16")
+        wrapper = self._engine.optimizer
+        for place in zero_layout.places(wrapper):
+            parameter = self.model.find(place.tensor)
+            momentum = self._engine.basic_optimizer.state.get(place.master, {}).get("momentum_buffer")
+            if parameter in matrices and place.count > 0:
+                if momentum is None:
+                    raise Refused(
+                        f"ZeRO holds no momentum for {parameter.name}; record from the first update"
+                    )
+                offset = zero_layout.momentum_offset(wrapper, place)
+                yield Piece("state/momentum", parameter, momentum[offset : offset + place.count], place.begin)
+
     def applied_updates(self) -> int:
-        count = int(self._engine.global_steps - self._engine.skipped_steps)
-        if count > 0 and self._stage > 0 and any(group.is_muon for group in self.groups()):
-            raise Refused("Muon's momentum cannot be read from ZeRO; record from the first update")
-        return count
+        return int(self._engine.global_steps - self._engine.skipped_steps)
 
     def is_accumulating(self) -> bool:
         engine = self._engine

@@ -95,6 +95,10 @@ class Trainer(ABC):
     def state(self, groups: list[Group]) -> Iterator[Piece]:
         """Masters and optimizer state. Each element comes from one rank only."""
 
+    def starting_state(self, groups: list[Group]) -> Iterator[Piece]:
+        """State that is recorded only if the trace starts in mid-run. The reference then carries it."""
+        return iter(())
+
     @abstractmethod
     def scaling(self) -> Scaling: ...
 

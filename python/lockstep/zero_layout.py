@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -59,6 +60,16 @@ def places(wrapper: Any) -> Iterator[Place]:
                     yield Place(group, tensor, tensor, 0, 0, tensor.numel() * first)
     else:
         raise Refused(f"DeepSpeed's optimizer is a {type(wrapper).__name__}, whose layout is unknown")
+
+
+def momentum_offset(wrapper: Any, place: Place) -> int:
+    """Without offload, stages 1 and 2 keep Muon's momentum of each matrix whole, on each of its owners."""
+    if has_class(wrapper, "BF16_Optimizer"):
+        raise Refused("Muon's momentum cannot be read under fp32 accumulation; record from the first update")
+    if not has_class(wrapper, "DeepSpeedZeroOptimizer") or wrapper.cpu_offload:
+        return place.offset
+    earlier = takewhile(lambda tensor: tensor is not place.tensor, wrapper.params_in_partition[place.group])
+    return int(sum(tensor.numel() for tensor in earlier)) + place.begin
 
 
 def _stage3_places(wrapper: Any) -> Iterator[Place]:

@@ -60,9 +60,10 @@ def test_fp16_skips_what_overflows(trace, stage):
     assert 0 < len(lockstep.assert_passes(trace, require="loss-scale").json["skipped_steps"]) < 7
 
 
-@pytest.mark.parametrize("stage", [1, 2])
-def test_muon_passes(trace, stage):
-    record(trace, stage, "llama", optimizer=MUON, gradient_clipping=0, **BF16)
+@pytest.mark.parametrize("stage, skip", [(1, 0), (2, 2), (3, 2)])
+def test_muon_passes(trace, stage, skip):
+    settings = {"optimizer": MUON, "gradient_clipping": 0, "zero": {"reduce_scatter": stage < 3}, **BF16}
+    record(trace, stage, "llama", steps=5, options={"skip": skip}, **settings)
     lockstep.assert_passes(trace)
     assert [group["optimizer"] for group in header(trace)["groups"]] == ["muon", "adamw"]
 
