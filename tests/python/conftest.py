@@ -6,6 +6,12 @@ os.environ["TORCH_COMPILE_DISABLE"] = "1"  # DeepSpeed would compile Newton-Schu
 import pytest  # noqa: E402
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--pretrained", metavar="FOLDER", help="a Llama for test_trainer.py, in place of a tiny one"
+    )
+
+
 @pytest.fixture
 def trace(tmp_path):
     return tmp_path / "trace"

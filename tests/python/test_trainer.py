@@ -3,10 +3,11 @@
 import accelerate
 import peft
 import pytest
+import support
 import torch
 import transformers
 import zero_support  # noqa: F401
-from support import header, llama, on_ranks, sample, tensors
+from support import header, on_ranks, sample, tensors
 
 import lockstep
 
@@ -27,6 +28,19 @@ FRAMEWORKS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def pretrained(request, monkeypatch):
+    def load(**settings):
+        return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32", **settings)
+
+    if folder := request.config.getoption("pretrained"):
+        monkeypatch.setattr(support, "llama", load)
+
+
+def llama(**settings):
+    return support.llama(use_cache=False, **settings)
+
+
 def lora():
     config = peft.LoraConfig(
         r=3, lora_alpha=5, target_modules=["q_proj", "down_proj"], init_lora_weights=False
@@ -37,7 +51,7 @@ def lora():
 def record(trace, framework="ddp", model=llama, kind=Trainer, extra=None, resume=None, **settings):
     def run(rank):
         transformers.training_args.is_torch_bf16_gpu_available = lambda: True  # Which DeepSpeed's path asks.
-        defaults = {"max_steps": 3, "save_strategy": "no", "learning_rate": 0.01, "weight_decay": 0.1}
+        defaults = {"max_steps": 3, "save_strategy": "no", "learning_rate": 0.001, "weight_decay": 0.1}
         arguments = transformers.TrainingArguments(
             trace.parent / "output",
             per_device_train_batch_size=2,
@@ -51,11 +65,13 @@ def record(trace, framework="ddp", model=llama, kind=Trainer, extra=None, resume
             arguments.distributed_state.distributed_type = accelerate.DistributedType.MULTI_GPU
         samples = [sample(index) | (extra or {}) for index in range(40)]  # The third update is short.
         trainer = kind(model(), arguments, train_dataset=samples)
-        recorder = lockstep.record_trainer(trace, trainer)
+        lockstep.record_trainer(trace, trainer, check=False)
         trainer.train(resume)
-        return recorder.report
 
-    return on_ranks(2, run)[0]
+    on_ranks(2, run)
+    report = lockstep.check(trace)
+    print(report.text)
+    return report
 
 
 def assert_passes_with_the_model(report):
@@ -120,6 +136,19 @@ def test_attention_that_leaks_between_documents_fails(trace):
     report = record(trace, extra=packed | {"attention_mask": torch.ones(12, dtype=torch.long)})
     assert report.verdict == "fail"
     assert any("document" in cause for cause in report.causes), report.text
+
+
+def test_the_callback_has_the_report_when_training_ends(trace):
+    def run(_):
+        arguments = transformers.TrainingArguments(
+            trace.parent, max_steps=2, save_strategy="no", use_cpu=True
+        )
+        trainer = Trainer(llama(), arguments, train_dataset=[sample(index) for index in range(16)])
+        recorder = lockstep.record_trainer(trace, trainer)
+        trainer.train()
+        return recorder.report
+
+    assert_passes_with_the_model(*on_ranks(1, run))
 
 
 def test_a_resumed_run_fails_if_it_lost_its_state(trace):
