@@ -97,7 +97,7 @@ class Writer:
         return self._notes(job)
 
     def _drop_overflows(self) -> None:
-        """A loop may throw away gradients that are not finite, and try the next batch. Finite ones are lost."""
+        """A loop may throw away gradients that are not finite, and try the next batch."""
         flags = ranks.exchange([update.has_cleared_overflow() for update in self._updates])
         for update, *on_ranks in zip(self._updates, *flags, strict=True):
             if any(on_ranks) and update.cleared[0] < len(update.passes):

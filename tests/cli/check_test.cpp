@@ -50,6 +50,21 @@ TEST_F(Check, PassesARightTraceAndSaysWhatItJudged) {
   EXPECT_THAT(run_lockstep({"check", trace_}).out, HasSubstr("pass: 1 step within rounding"));
 }
 
+// Two updates each, in fp64, made by fixtures/recorded/make.py. They pin the reference to PyTorch.
+TEST(RecordedFixtures, PassWithEveryLinkChecked) {
+  for (const char* name : {"adamw-packed", "adam-lora-padded", "nesterov-experts", "muon-resumed"}) {
+    const Outcome outcome = run_lockstep({"check", fixture(std::string("recorded/") + name), "--json",
+                                          "--require", "forward,backward,norm,state,update"});
+    EXPECT_EQ(outcome.exit_code, 0) << name << outcome.out;
+    const Json::Value quantities = outcome.json()["quantities"];
+    EXPECT_LT(quantities["gradient"]["worst_error"].asDouble(), 1e-5) << name;
+    // PyTorch runs Newton-Schulz in bf16.
+    const char* exact = std::string_view(name).starts_with("muon") ? "momentum" : "update";
+    EXPECT_GT(quantities[exact]["comparisons"].asInt(), 0) << name;
+    EXPECT_LT(quantities[exact]["worst_error"].asDouble(), 1e-12) << name;
+  }
+}
+
 TEST_F(Check, FailsAWrongRateUnlessThatIsAllowed) {
   edit_header([](Json::Value& header) { header["groups"][0]["lr"][0] = 0.05; });
   const fs::path junit = dir_.path() / "junit.xml";
