@@ -13,9 +13,9 @@ namespace {
 namespace fs = std::filesystem;
 using oracles::Verdict;
 
-std::map<std::string, Shape> trained_shapes(const RunHeader& header) {
+std::map<std::string, Shape> trained_shapes(const Recipe& recipe) {
   std::map<std::string, Shape> shapes;
-  for (const ParameterGroup& group : header.recipe.groups) {
+  for (const ParameterGroup& group : recipe.groups) {
     for (const ParameterSpec& parameter : group.parameters) shapes[parameter.name] = parameter.shape;
   }
   return shapes;
@@ -31,9 +31,16 @@ RunHeader header_to_judge(RunHeader trace, const RunHeader& asked) {
   require_equal("world_size", trace.world_size, asked.world_size);
   require_equal("steps", trace.steps, asked.steps);
   require_equal("micro_batches", trace.micro_batches, asked.micro_batches);
-  if (trained_shapes(trace) != trained_shapes(asked))
-    throw InputError("trace.json: its groups do not hold the same parameters as those of recipe.json");
+  const std::map<std::string, Shape> trained = trained_shapes(trace.recipe);
   Recipe recipe = asked.recipe;
+  for (ParameterGroup& group : recipe.groups) {  // A trainer may drop the parameters that have no elements.
+    std::erase_if(group.parameters, [&](const ParameterSpec& parameter) {
+      return element_count(parameter.shape) == 0 && !trained.contains(parameter.name);
+    });
+  }
+  std::erase_if(recipe.groups, [](const ParameterGroup& group) { return group.parameters.empty(); });
+  if (trained != trained_shapes(recipe))
+    throw InputError("trace.json: its groups do not hold the same parameters as those of recipe.json");
   recipe.types = trace.recipe.types;
   recipe.loss_scaling = trace.recipe.loss_scaling;
   recipe.unused = trace.recipe.unused;

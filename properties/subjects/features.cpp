@@ -28,6 +28,9 @@ constexpr Size kSizes[] = {{"steps"},
                            {"micro_batch"},
                            {"rate"}};
 
+// The table's labels. Each rank is a process here, so there are fewer.
+constexpr std::string_view kRanks = "1:6 2:60 3:20 4:10 5,6:2 7,8,12,16:1 17,24,33,64,101,128:0.1";
+
 const Size* find_size(std::string_view feature) {
   const Size* size =
       std::find_if(std::begin(kSizes), std::end(kSizes), [&](const Size& s) { return s.feature == feature; });
@@ -60,9 +63,10 @@ void SubjectFeatures::fit(fuzz::Space& space, const Json::Value& features) {
     const Size* size = find_size(row.name);
     if (size != nullptr && !size->values.empty()) {
       fuzz::FeatureRow usual = row;
-      usual.values = size->values;
+      usual.values = field["values"].present() ? keep(field["values"].text()) : size->values;
       space.define(usual);
     }
+    if (row.name == "ranks") space.define({row.name, row.part, kRanks, row.key});
     if (size == nullptr && !field.present()) space.limit(row.name, feature.labels.front());
     if (field["only"].present()) space.limit(row.name, field["only"].text());
     if (field["needs"].present()) space.require(row.name, field["needs"].text());
@@ -70,12 +74,12 @@ void SubjectFeatures::fit(fuzz::Space& space, const Json::Value& features) {
   const bool config_is_drawn = space.find("optimizer").has_value();
   for (const std::string& name : named.keys()) {
     const Field field = named[name].object();
-    if ((find_row(name) != nullptr) == field["values"].present()) {
-      field.refuse(field["values"].present()
-                       ? R"(is one of lockstep's own, which take "only" and "needs" but no "values")"
-                       : R"(is none of lockstep's own, so it must have "key" and "values")");
-    }
-    if (!field["values"].present() || !config_is_drawn) continue;
+    const bool is_ours = find_row(name) != nullptr;
+    if (!is_ours && !field["values"].present())
+      field.refuse(R"(is none of lockstep's own, so it must have "key" and "values")");
+    if (is_ours && field["values"].present() && (!is_size(name) || find_size(name)->values.empty()))
+      field.refuse(R"(takes no "values"; narrow it with "only", or give its key to a feature of your own)");
+    if (is_ours || !config_is_drawn) continue;
     space.define({keep(name), fuzz::Part::kConfig, keep(field["values"].text()),
                   keep(name_in(field["key"], R"(\w+(\.\w+)*)", "a dotted key of the config")),
                   keep(field["needs"].present() ? field["needs"].text() : "")});

@@ -55,6 +55,7 @@ Tensors batches_of(const Run& run) {
 
 void write_request(const Run& run, const std::filesystem::path& folder) {
   std::filesystem::create_directories(folder);
+  write_text_file(folder / "case.json", to_json_text(to_json(run.spec())));
   write_text_file(folder / "recipe.json", to_json_text(recipe_of(run)));
   write_safetensors(folder / "weights.safetensors", weights_of(run));
   write_safetensors(folder / "batches.safetensors", batches_of(run));
