@@ -107,13 +107,15 @@ Outcome parse(const CkptOptions& options) {
   };
   for (const std::string& name : options.names) add(name);
   if (options.names_file.empty()) return outcome;
-  std::istringstream lines(
-      read_whole_file(options.names_file == "-" ? "/dev/stdin" : options.names_file, kMaxListBytes));
+  std::string text =
+      read_whole_file(options.names_file == "-" ? "/dev/stdin" : options.names_file, kMaxListBytes);
+  if (text.find('\0') != std::string::npos)
+    throw InputError(options.names_file + ": not text in UTF-8: it holds NUL bytes");
+  if (text.starts_with(checkpoint::kByteOrderMark)) text.erase(0, checkpoint::kByteOrderMark.size());
+  std::replace(text.begin(), text.end(), '\r', '\n');
+  std::istringstream lines(std::move(text));
   for (std::string line; std::getline(lines, line);) {
-    if (line.starts_with(checkpoint::kByteOrderMark)) line.erase(0, checkpoint::kByteOrderMark.size());
-    if (line.find('\0') != std::string::npos)
-      throw InputError(options.names_file + ": not text in UTF-8: it holds NUL bytes");
-    line.erase(line.find_last_not_of(" \t\r") + 1);
+    line.erase(line.find_last_not_of(" \t") + 1);
     if (!line.empty()) add(line);
   }
   return outcome;

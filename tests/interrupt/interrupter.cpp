@@ -75,8 +75,7 @@ int open_file(int folder, const char* name, int flags, va_list arguments) {
   va_end(arguments);                                          \
   return file
 
-#define PASS(function, path, space, ...) \
-  return interrupts(path, Space::space) ? -1 : NEXT(function)(__VA_ARGS__)
+#define PASS(function, path, space, ...) (interrupts(path, Space::space) ? -1 : NEXT(function)(__VA_ARGS__))
 
 extern "C" {
 
@@ -90,13 +89,13 @@ FILE* fopen(const char* name, const char* mode) {
 FILE* fopen64(const char* name, const char* mode) { return fopen(name, mode); }
 
 ssize_t write(int file, const void* bytes, size_t count) {
-  PASS(write, path_of(file), kNeeded, file, bytes, count);
+  return PASS(write, path_of(file), kNeeded, file, bytes, count);
 }
 ssize_t writev(int file, const iovec* pieces, int count) {
-  PASS(writev, path_of(file), kNeeded, file, pieces, count);
+  return PASS(writev, path_of(file), kNeeded, file, pieces, count);
 }
 ssize_t pwrite(int file, const void* bytes, size_t count, off_t offset) {
-  PASS(pwrite, path_of(file), kNeeded, file, bytes, count, offset);
+  return PASS(pwrite, path_of(file), kNeeded, file, bytes, count, offset);
 }
 // A kill loses nothing that is in the page cache, so a counted sync need not take the disk's time.
 int fsync(int file) { return interrupts(path_of(file), Space::kNeeded) ? -1 : 0; }
@@ -104,12 +103,12 @@ int mkdir(const char* name, mode_t mode) noexcept {
   return blocks_creation(AT_FDCWD, name) ? -1 : NEXT(mkdir)(name, mode);
 }
 int rename(const char* from, const char* to) noexcept {
-  PASS(rename, path_of(AT_FDCWD, to), kNeeded, from, to);
+  return PASS(rename, path_of(AT_FDCWD, to), kNeeded, from, to);
 }
-int unlink(const char* name) noexcept { PASS(unlink, path_of(AT_FDCWD, name), kFreed, name); }
+int unlink(const char* name) noexcept { return PASS(unlink, path_of(AT_FDCWD, name), kFreed, name); }
 int unlinkat(int folder, const char* name, int flags) noexcept {
-  PASS(unlinkat, path_of(folder, name), kFreed, folder, name, flags);
+  return PASS(unlinkat, path_of(folder, name), kFreed, folder, name, flags);
 }
-int rmdir(const char* name) noexcept { PASS(rmdir, path_of(AT_FDCWD, name), kFreed, name); }
-int remove(const char* name) noexcept { PASS(remove, path_of(AT_FDCWD, name), kFreed, name); }
+int rmdir(const char* name) noexcept { return PASS(rmdir, path_of(AT_FDCWD, name), kFreed, name); }
+int remove(const char* name) noexcept { return PASS(remove, path_of(AT_FDCWD, name), kFreed, name); }
 }

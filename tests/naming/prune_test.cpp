@@ -260,8 +260,9 @@ TEST_F(Prune, ListSaysWhatIsThere) {
 
 TEST(Parse, TakesArgumentsAndAFile) {
   const TempDir temp;
-  const Outcome outcome = run_lockstep({"ckpt", "parse", "epoch=1-x=-inf-last.ckpt", "--monitor", "x",
-                                        "--json", "--from", temp.write("names", "checkpoint-5\r\n\n")});
+  const Outcome outcome =
+      run_lockstep({"ckpt", "parse", "epoch=1-x=-inf-last.ckpt", "--monitor", "x", "--json", "--from",
+                    temp.write("names", "\xEF\xBB\xBF\rcheckpoint-5 \r\n\n")});
   EXPECT_EQ(outcome.json(), json(R"({verdict: "pass", checkpoints: [
       {name: "epoch=1-x=-inf-last.ckpt", value: "-inf", step: null, epoch: 1, last: true},
       {name: "checkpoint-5", value: null, step: 5, epoch: null, last: false}]})"));
