@@ -159,6 +159,15 @@ void draw_lines(Node parent, std::string_view title, std::span<const Series> ser
   }
 }
 
+void draw_quantity(Node parent, const Json::Value& figures, const std::string& name) {
+  for (const Json::Value& quantity : figures["quantities"]) {
+    if (quantity["name"] != name) continue;
+    const std::array series = {Series{"bound", "bound", quantity["bounds"]},
+                               Series{"error", "error", quantity["errors"]}};
+    draw_lines(parent, name, series, /*logarithmic=*/true, figures["steps_per_column"].asInt64());
+  }
+}
+
 void draw_errors(Node parent, const Json::Value& figures) {
   if (figures["quantities"].empty()) return;
   const int64_t stride = figures["steps_per_column"].asInt64();
@@ -166,11 +175,8 @@ void draw_errors(Node parent, const Json::Value& figures) {
                               "The relative L2 error of the comparison that came nearest to its bound. The "
                               "bound is what rounding explains.")
                           .add("div", "charts");
-  for (const Json::Value& quantity : figures["quantities"]) {
-    const std::array series = {Series{"bound", "bound", quantity["bounds"]},
-                               Series{"error", "error", quantity["errors"]}};
-    draw_lines(charts, quantity["name"].asString(), series, /*logarithmic=*/true, stride);
-  }
+  for (const Json::Value& quantity : figures["quantities"])
+    draw_quantity(charts, figures, quantity["name"].asString());
   if (figures["tensors"].empty()) return;
   std::string caption = "Each cell is the tensor's worst comparison in " +
                         (stride > 1 ? fmt::format("{} steps.", stride) : "one step.");

@@ -19,6 +19,9 @@ struct Series {
 void draw_lines(Node parent, std::string_view title, std::span<const Series> series, bool logarithmic,
                 int64_t steps_per_value = 1);
 
+// One quantity's error and bound by step.
+void draw_quantity(Node parent, const Json::Value& figures, const std::string& name);
+
 // Each adds a section, if there is anything to draw.
 void draw_errors(Node parent, const Json::Value& figures);
 void draw_heat_map(Node parent, const Json::Value& map, std::string_view against);

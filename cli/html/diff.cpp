@@ -1,6 +1,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <boost/algorithm/string/split.hpp>
 
 #include "cli/html/charts.h"
 #include "cli/html/parts.h"
@@ -8,6 +9,12 @@
 
 namespace lockstep::cli::html {
 namespace {
+
+void add_with_code(Node parent, const std::string& text) {
+  std::vector<std::string> parts;
+  boost::algorithm::split(parts, text, [](char c) { return c == '`'; });
+  for (size_t i = 0; i < parts.size(); ++i) parent.add(i % 2 == 1 ? "code" : "span", "", parts[i]);
+}
 
 void add_differences(Node page, const Json::Value& report, const Json::Value& figures) {
   if (report["findings"].empty()) return draw_heat_map(page, figures["heat_map"], "B against A");
@@ -18,7 +25,7 @@ void add_differences(Node page, const Json::Value& report, const Json::Value& fi
     entry.add("div", "cause", finding[finding["cause"].isNull() ? "stage" : "cause"].asString());
     entry.add("p", "", finding["explanation"].asString() + ".");
     add_finding_details(entry, finding);
-    entry.add("p", "advice", finding["advice"].asString());
+    add_with_code(entry.add("p", "advice"), finding["advice"].asString());
   }
   const std::string culprit = report["findings"][0]["run"].asString();
   if (figures.isMember("heat_map")) return draw_heat_map(pair, figures["heat_map"], "B against A");
@@ -69,7 +76,7 @@ void add_distances(Node page, const Json::Value& distances) {
   const auto has_any = [](const Json::Value& step) {
     return !step["loss_a"].isNull() || step["weights"].asDouble() > 0 || step["gradient"].asDouble() > 0;
   };
-  if (std::none_of(distances.begin(), distances.end(), has_any)) return;
+  if (distances.size() < 2 || std::none_of(distances.begin(), distances.end(), has_any)) return;
   const Node charts = section(page, "One run against the other",
                               "Relative L2 distances over all tensors. Rounding makes even right runs drift "
                               "apart, so each is also held against the reference from its own state.")

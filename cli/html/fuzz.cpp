@@ -106,7 +106,8 @@ void add_fuzz(Node page, const Json::Value& report) {
   add_failures(page, report["failures"]);
   if (!report.isMember("coverage")) return;  // One case was replayed.
   const Json::Value& coverage = report["coverage"];
-  const Node card = section(page, "What was checked");
+  const Node card = section(page, "What was checked",
+                            fmt::format("Cases were drawn from seed {}.", number(report["seed"])));
   const Node tiles = card.add("div", "tiles");
   add_tile(tiles, "cases judged", number(report["cases"]));
   add_tile(tiles, "failed", number(report["failed"]), report["failed"].asInt64() > 0 ? "fail" : "pass");
@@ -114,10 +115,9 @@ void add_fuzz(Node page, const Json::Value& report) {
   if (report.isMember("refused")) add_tile(tiles, "refused by the subject", number(report["refused"]));
   if (report.isMember("known_failures"))
     add_tile(tiles, "failed as in the baseline", number(report["known_failures"]));
-  add_tile(tiles, "pairs of feature values",
-           fmt::format("{} / {}", number(coverage["reached_pairs"]), number(coverage["valid_pairs"])));
-  add_tile(tiles, fmt::format("seconds, from seed {}", number(report["seed"])),
-           fmt::format("{:.1f}", report["seconds"].asDouble()));
+  add_tile(tiles, fmt::format("of {} feature pairs", number(coverage["valid_pairs"])),
+           number(coverage["reached_pairs"]));
+  add_tile(tiles, "seconds", fmt::format("{:.1f}", report["seconds"].asDouble()));
   add_precisions(card, report["precisions"]);
   for (const std::string& why : report["refused_by_reason"].getMemberNames())
     card.add("p", "dim", fmt::format("{} refused: {}", number(report["refused_by_reason"][why]), why));

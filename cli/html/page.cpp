@@ -32,6 +32,8 @@ std::string summary_of(std::string_view command, const Outcome& outcome) {
       return bug["caught"].asBool() && bug["fixed_passes"].asBool();
     });
     if (!json["bugs"][0].isMember("caught")) return "the bugs that can be planted";
+    if (shown == 1 && json["bugs"].size() == 1)
+      return "the planted bug is caught, and without it the run passes";
     return fmt::format("{} of {} reproduced", shown, oracles::counted(json["bugs"].size(), "bug"));
   }
   const std::string text = "\n" + outcome.text;
@@ -55,7 +57,7 @@ std::string to_page(std::string_view command, const Outcome& outcome) {
   const Node header = page.add("header", verdict);
   const Node brand = header.add("div", "brand");
   brand.add("b", "", fmt::format("lockstep {}", command));
-  brand.text(json["subject"].asString());
+  brand.text((json["bugs"].size() == 1 ? json["bugs"][0]["name"] : json["subject"]).asString());
   const Node title = header.add("h1");
   title.add("span", "badge", verdict);
   title.text(summary);

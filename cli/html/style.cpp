@@ -34,6 +34,7 @@ section { background: var(--card); border: 1px solid var(--line); border-radius:
 section .caption { margin-top: -8px }
 .pair, .charts, .tiles, .checks { display: grid; gap: 16px }
 .pair { grid-template-columns: repeat(auto-fit, minmax(min(100%, 400px), 1fr)) }
+.pair:empty { display: none }
 .charts { grid-template-columns: repeat(auto-fill, minmax(min(100%, 280px), 1fr)) }
 .tiles { grid-template-columns: repeat(auto-fit, minmax(140px, 1fr)); gap: 8px }
 .tile { background: var(--well); border-radius: 8px; padding: 8px 12px; color: var(--dim); font-size: 12px }
@@ -60,7 +61,7 @@ td.mono { overflow-wrap: anywhere; min-width: 9em }
 summary { cursor: pointer; color: var(--blue); font-size: 13.5px }
 details[open] summary { margin-bottom: 10px }
 details section { border: 0; padding: 10px 0 }
-svg { display: block; width: 100% }
+svg { display: block; width: 100% } figure { max-width: 360px }
 svg text { fill: var(--dim); font-size: 10px }
 .rule { stroke: var(--line) }
 .error, .a { --stroke: var(--blue) } .bound { --stroke: var(--dim) } .b { --stroke: var(--violet) }
@@ -80,8 +81,8 @@ circle { fill: var(--stroke) } circle.over { fill: var(--fail) }
 .heat { display: grid; grid-template-columns: minmax(0, 1fr) auto; gap: 6px 0 }
 .heat svg { height: 100%; border-radius: 4px; background: var(--well) }
 .heat path { shape-rendering: crispEdges }
-.heat .edge { fill: none; stroke: #fff; stroke-width: 2; vector-effect: non-scaling-stroke }
-.heat .halo { stroke: #000; stroke-width: 4; opacity: .6 }
+.heat .edge { fill: none; stroke: #fff; stroke-width: 3; vector-effect: non-scaling-stroke }
+.heat .halo { stroke: #000; stroke-width: 7; opacity: .7 }
 .owners { position: relative; width: 92px }
 .owners div { position: absolute; left: 8px; right: 0; padding-left: 8px; border-left: 2px solid var(--dim);
   display: grid; align-content: center; font-size: 12px; line-height: 1.25; overflow: hidden; white-space: nowrap }

@@ -37,7 +37,8 @@ std::string_view check_of(const std::string& quantity) {
   return found == kChecks.end() ? "update" : found->second;
 }
 
-void add_diagnosis(Node parent, const Json::Value& report, const Json::Value& heat_map) {
+void add_diagnosis(Node parent, const Json::Value& report, const Json::Value& figures) {
+  const Json::Value& heat_map = figures["heat_map"];
   std::vector<std::vector<const Json::Value*>> by_cause;
   for (const Json::Value& finding : report["findings"]) {
     const auto known = std::find_if(by_cause.begin(), by_cause.end(), [&](const auto& list) {
@@ -66,6 +67,8 @@ void add_diagnosis(Node parent, const Json::Value& report, const Json::Value& he
       entry.add("p", "dim",
                 fmt::format("And {} like it.", oracles::counted(std::ssize(findings) - 1, "more finding")));
   }
+  if (by_cause.size() == 1 && report["steps"].asInt64() > 1)
+    draw_quantity(card.add("div", "charts"), figures, report["findings"][0]["quantity"].asString());
   if (by_cause.size() > kMostCauses)
     card.add("p", "dim", fmt::format("And {} more; see --json.", by_cause.size() - kMostCauses));
 }
@@ -131,7 +134,7 @@ void add_verification(Node page, const Json::Value& report, const Json::Value& f
     const bool shows_fault = fails && !(figures["heat_map"]["ratio"].asDouble() <= 1);
     if (fails) {
       const Node first = page.add("div", "pair");
-      add_diagnosis(first, report, figures["heat_map"]);
+      add_diagnosis(first, report, figures);
       if (shows_fault) draw_heat_map(first, figures["heat_map"], "against the reference");
     }
     add_coverage(page, report);
@@ -151,6 +154,10 @@ void add_verification(Node page, const Json::Value& report, const Json::Value& f
 
 void add_repro(Node page, const Json::Value& report, const Json::Value& figures) {
   const Json::Value& bugs = report["bugs"];
+  if (bugs.size() == 1) {
+    if (figures["report"].isNull()) section(page, "Diagnosis").add("pre", "", bugs[0]["symptom"].asString());
+    add_verification(page, figures["report"], figures);
+  }
   const Node card = section(page, bugs.size() == 1 ? "The reported bug" : "The reported bugs");
   for (const Json::Value& bug : bugs) {
     const bool shown = bug["caught"].asBool() && bug["fixed_passes"].asBool();
@@ -164,9 +171,6 @@ void add_repro(Node page, const Json::Value& report, const Json::Value& figures)
   }
   for (const Json::Value& bug : report["not_covered"])
     add_check(card, bug["name"].asString(), "unchecked", "not covered: needs " + bug["needs"].asString());
-  if (bugs.size() != 1) return;
-  if (figures["report"].isNull()) card.add("pre", "", bugs[0]["symptom"].asString());
-  add_verification(page, figures["report"], figures);
 }
 
 }  // namespace lockstep::cli::html

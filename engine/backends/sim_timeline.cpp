@@ -100,7 +100,7 @@ Json::Value Timeline::collectives(bool is_culprit) const {
   Json::Value list = Json::arrayValue;
   for (const Entry& entry : entries_) {
     const int64_t ahead = entry.collective - (finished_collectives_ + 1);
-    if (entry.collective == 0 || ahead < -2 * kNeighbours || ahead > kNeighbours) continue;
+    if (entry.collective == 0 || ahead < -kNeighbours || ahead > kNeighbours) continue;
     Json::Value& json = list.append(to_json(entry));
     json["number"] = entry.collective;
     json["pending"] = ahead >= 0;

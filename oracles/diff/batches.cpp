@@ -155,6 +155,24 @@ std::string repetition(const Side& side, const Batch& batch) {
                      where);
 }
 
+// Without tokens: other samples would not give two ranks the same gradients, bit for bit.
+std::string repetition(const Side& side, const update::Step& step) {
+  bool any = false;
+  for (const update::Parameter& parameter : side.run.parameters) {
+    if (side.header().world_size < 2) return "";
+    const std::optional<Tensor> first = step.before->find(0, keys::grad(0, parameter.name));
+    const std::optional<Tensor> second = step.before->find(1, keys::grad(0, parameter.name));
+    if (first.has_value() != second.has_value() || (first && !first->same_bits(*second))) return "";
+    if (!first || any) continue;
+    const std::vector<double> values = first->values();
+    any = std::any_of(values.begin(), values.end(), [](double value) { return std::isnormal(value); });
+  }
+  return any ? fmt::format(
+                   "ranks 0 and 1 of {} compute the very same gradients, so they have the same samples",
+                   side.label)
+             : "";
+}
+
 void add_repetition(const Side& side, std::string text, Result& result) {
   result.add(Stage::kSamples, "samples-repeated", std::move(text),
              "Give each rank its own share of the data, as DistributedSampler does with the right rank and "
@@ -193,6 +211,15 @@ std::optional<int64_t> batch_size(const Side& side, const Batch& batch) {
   const Json::Value& micro = header.deepspeed["train_micro_batch_size_per_gpu"];
   if (!micro.isInt() || header.deepspeed.isMember("sequence_parallel_size")) return std::nullopt;
   return micro.asInt() * header.micro_batches * header.world_size;
+}
+
+std::set<int64_t> batch_sizes(const Side& side) {
+  std::set<int64_t> sizes;
+  for (int64_t step = 0; step < side.header().steps; ++step) {
+    if (const std::optional<int64_t> size = batch_size(side, read_batch(OpenStep(side, step).step)))
+      sizes.insert(*size);
+  }
+  return sizes;
 }
 
 void compare_sizes(const Sides& sides, const std::array<Batch, 2>& batches, Result& result) {
@@ -272,7 +299,11 @@ bool same_samples(const update::Step& a, const update::Step& b) {
 
 void compare_batches(const Sides& sides, const std::array<const update::Step*, 2>& steps, Result& result) {
   const std::array batches = {read_batch(*steps[0]), read_batch(*steps[1])};
-  const std::array repeats = {repetition(sides[0], batches[0]), repetition(sides[1], batches[1])};
+  const auto repeats_in = [&](int side) {
+    return batches[side].recorded ? repetition(sides[side], batches[side])
+                                  : repetition(sides[side], *steps[side]);
+  };
+  const std::array repeats = {repeats_in(0), repeats_in(1)};
   const bool recorded = batches[0].recorded && batches[1].recorded;
   const size_t known = result.differences.size();
   const bool same = recorded && batches[0].hashes() == batches[1].hashes();
@@ -285,7 +316,9 @@ void compare_batches(const Sides& sides, const std::array<const update::Step*, 2
   const bool resized = !same && result.differences.size() > known;
   for (const int side : {0, 1}) {
     if (repeats[side].empty()) continue;
-    if (recorded && !same) {
+    const bool would_show = batches[1 - side].recorded ||
+                            (steps[1 - side]->holds_parts && sides[1 - side].header().world_size > 1);
+    if (recorded ? !same : would_show && repeats[1 - side].empty()) {
       add_repetition(sides[side], repeats[side], result);
     } else if (result.step == 0) {
       result.notes.insert(repeats[side]);
@@ -302,9 +335,12 @@ void compare_batches_across_resume(const Sides& sides, int resumed, Result& resu
     return;
   }
   std::array<Batch, 2> batches;
-  // An epoch's last batch may be short, so the saved run's first stands for it.
   for (const int side : {0, 1}) batches[side] = read_batch(OpenStep(sides[side], 0).step);
-  compare_sizes(sides, batches, result);
+  // An epoch's last batch may be short, and a packed one of any size. So the ranges must lie apart.
+  if (const auto before = batch_sizes(saved), after = batch_sizes(sides[resumed]);
+      before.empty() || after.empty() || *after.begin() > *before.rbegin() ||
+      *after.rbegin() < *before.begin())
+    compare_sizes(sides, batches, result);
   if (!batches[0].recorded || !batches[1].recorded) return result.miss(Stage::kSamples, kNoTokens);
   const std::string repeats = repetition(sides[resumed], batches[resumed]);
   if (!repeats.empty() && repetition(saved, batches[1 - resumed]).empty())

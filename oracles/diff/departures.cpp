@@ -4,6 +4,7 @@
 
 #include "oracles/causes.h"
 #include "oracles/model_oracle.h"
+#include "oracles/update/factors.h"
 #include "oracles/update/gauge.h"
 
 namespace lockstep::oracles::diff {
@@ -58,9 +59,10 @@ Standing standing_of(const Finding& finding, const std::string& twin, const Audi
   const Finding* alike = nullptr;
   for (const Finding& candidate : other.findings) {
     if (candidate.parameter != twin || is_of_model(candidate) != is_of_model(finding)) continue;
-    if (!finding.cause.empty() && candidate.cause == finding.cause &&
-        candidate.explanation == finding.explanation)
-      return among(kOfTheSplit, finding.cause) && !same_split(sides) ? Standing::kOwn : Standing::kShared;
+    if (!finding.cause.empty() && candidate.cause == finding.cause) {
+      if (among(kOfTheSplit, finding.cause) && !same_split(sides)) return Standing::kOwn;
+      if (candidate.explanation == finding.explanation) return Standing::kShared;
+    }
     if (alike == nullptr || candidate.quantity == finding.quantity) alike = &candidate;
   }
   if (alike == nullptr) {
@@ -68,12 +70,13 @@ Standing standing_of(const Finding& finding, const std::string& twin, const Audi
     return !finding.cause.empty() && other.causes.contains(finding.cause) ? Standing::kShared
                                                                           : Standing::kDoubtful;
   }
-  // From one state, errors of different sizes cannot be the same error.
-  const bool apart = same_state && alike->quantity == finding.quantity &&
-                     !(std::abs(alike->error - finding.error) <= alike->bound + finding.bound) &&
-                     std::max(alike->error, finding.error) > 2 * std::min(alike->error, finding.error);
+  // One fault can get two names from two kinds of record. But errors of two sizes are not one error, unless
+  // the states that they grew from differ.
   const bool named = !finding.cause.empty() && !alike->cause.empty();
-  return apart || named ? Standing::kOwn : Standing::kDoubtful;
+  const double slack =
+      alike->bound + finding.bound + update::kLoosestFit * std::min(alike->error, finding.error);
+  const bool apart = alike->quantity == finding.quantity && std::abs(alike->error - finding.error) > slack;
+  return apart && (same_state || named) ? Standing::kOwn : Standing::kDoubtful;
 }
 
 std::string account_of(const Finding& finding) {
@@ -156,8 +159,9 @@ void compare_departures(const Sides& sides, const Pairing& pairing, const Audits
     for (const Finding& finding : in_order(audits[side].findings)) {
       const std::string& label = sides[side].label;
       const std::optional<std::string> twin = twin_of(pairing, side, finding.parameter);
-      if (among(kOfTheReportedNorm, finding.cause)) {
-        result.notes.insert(fmt::format("{} reports a wrong gradient norm, which changes no weight", label));
+      if (among(kOfTheReportedNorm, finding.cause) || finding.quantity == keys::kLossScale) {
+        result.notes.insert(
+            fmt::format("{} reports a wrong {}, which by itself changes no weight", label, finding.quantity));
         continue;
       }
       if (is_of_model(finding) && !facts.heed_model) {

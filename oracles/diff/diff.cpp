@@ -49,12 +49,14 @@ struct Drift {
     }
     none = none && total.unequal == 0;
     overall = total.relative();
+    both_lost = !std::isfinite(total.squares[0]) && !std::isfinite(total.squares[1]);
     // Small tensors that start at zero, such as adapters, count for more than their share of the norm.
     std::sort(by_tensor.begin(), by_tensor.end());
     felt = std::max(overall, by_tensor[by_tensor.size() * 3 / 4]);
   }
 
   bool none = true;  // Masters and state are equal too, where both traces hold them.
+  bool both_lost = false;
   double overall = 0;
   double felt = 0;  // By the gradient.
 };
@@ -144,9 +146,14 @@ class Comparison {
       } else {
         compare_arithmetic(steps, gradients, drift);
       }
+      if (next.both_lost)
+        result_.doubt(
+            Stage::kUpdate,
+            fmt::format("after step {}, neither run's weights are finite; run `lockstep check` on each",
+                        result_.step));
       before = std::move(after);
       drift = next;
-    } while (++result_.step < shared_steps() && result_.differences.empty());
+    } while (++result_.step < shared_steps() && result_.differences.empty() && !drift.both_lost);
     if (result_.differences.empty()) measure_sharpness();
   }
 

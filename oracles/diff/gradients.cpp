@@ -136,10 +136,12 @@ std::optional<double> GradientComparison::judge(bool draws, Result& result) cons
   finding.explanation = fmt::format("the gradients differ, in {} of {}", outliers_.size(),
                                     counted(std::ssize(entries_), "tensor"));
   std::string advice =
-      fmt::format("{}ook for dropout, batch statistics, and a loss that is averaged for each micro-batch.",
-                  result.gaps[static_cast<size_t>(Stage::kSamples)].empty()
-                      ? "L"
-                      : "The samples may differ: record input_ids and labels. Otherwise l");
+      "Look for dropout, batch statistics, and a loss that is averaged for each micro-batch.";
+  if (!result.gaps[static_cast<size_t>(Stage::kSamples)].empty())
+    advice =
+        "First make sure that the global batch and its samples are the same, which these traces do not "
+        "show. " +
+        advice;
   if (const std::optional<double> factor = common_factor(worst.distance, worst.bound)) {
     finding.cause = causes::kGradientScaled;
     finding.explanation = fmt::format("B's gradient is A's multiplied by {}", update::factor_text(*factor));

@@ -27,6 +27,7 @@ Named recorded_tensors(const Side& side) {
   }
   const std::unique_ptr<Snapshot> first = side.reader.open_step(0);
   for (const std::string& name : header.frozen) {
+    if (header.partial) break;  // A weight in no group may be one that is trained, but was left out.
     const Shape shape = first->stored_weight(name).value().shape();
     tensors.push_back({bare_name(name), {{name, shape}, kFrozen, shape}});
   }

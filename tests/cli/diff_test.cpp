@@ -332,6 +332,10 @@ TEST_F(Diff, NamesWhatIsWrongWithTheSamples) {
   EXPECT_THAT(repeated["explanation"].asString(), HasSubstr("ranks 0 and 1"));
   expect_first(base, with_tokens({{1, 1, 2, 1}, {2, 1, 1, 1}}), "samples", "samples-reordered", 1);
   expect_first(base, with_tokens({{2, 0, 0, 0}, {2, 1, 0, 1}}), "samples", "samples-replayed", 2);
+  Trace twins = Trace(base).drop("^input_ids|^labels");
+  twins.edit(
+      "^grad/", [&](std::string& key, Tensor& tensor) { tensor = base.steps[0][0].at(key); }, 0, 0);
+  expect_first(base, twins, "samples", "samples-repeated");
   Trace unweighted = base;
   unweighted.steps[0][0]["loss_weight/0"] = Tensor::scalar(3);
   expect_first(base, unweighted, "global_batch", "labels-weighted-differently");
@@ -397,6 +401,8 @@ TEST_F(Diff, DataThatCannotTellIsUnchecked) {
   expect_unchecked(train(2, slow).drop("^master/"), train(4, slow).drop("^master/"),
                    "record the master weights");
   const Trace base = train(2);
+  const Trace lost = Trace(base).scale("^(weight|master)/model.norm", std::nan(""), 2);
+  expect_unchecked(lost, lost, "neither run's weights are finite");
   expect_unchecked(Trace(base).cut(0, 1), Trace(base).cut(3, 4), "never meet");
   expect_unchecked(Trace(base).cut(0, 2).drop("^state/"), Trace(base).cut(2, 4), "no optimizer state");
 }
