@@ -139,6 +139,7 @@ class Comparer {
         inputs_(inputs),
         types_(precision.types),
         narrow_balancing_(precision.narrow_balancing),
+        single_replay_(precision.single_replay),
         scaling_(header, inputs, types_),
         exact_model_(
             *header.model, weight_reader(),
@@ -284,7 +285,8 @@ class Comparer {
       }
       const bool few = 2 * open.size() <= checks_.size();
       limit = few ? std::max(most_replays, kMostReplaysOfSomeTensors) : most_replays;
-    } while (++count < limit && (may_jump() || in_doubt(open, terms, count, most_replays)));
+    } while (++count < limit && !single_replay_ &&
+             (may_jump() || in_doubt(open, terms, count, most_replays)));
   }
 
   // Goes on replaying as if each gradient still failed. It works on copies, so that no verdict depends on it.
@@ -482,6 +484,7 @@ class Comparer {
   const ModelInputs& inputs_;
   Types types_;
   bool narrow_balancing_;
+  bool single_replay_;
   GradientScaling scaling_;
   Transformer<double> exact_model_;
   Transformer<T> noisy_model_;

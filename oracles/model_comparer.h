@@ -14,6 +14,7 @@ struct ModelPrecision {
   Types types;
   DType frequency_type = DType::kF64;  // The reference itself rounds the rotary frequencies to this type.
   bool narrow_balancing = false;       // As in PassNoise.
+  bool single_replay = false;          // The errors are the same, and only the bounds are rough.
 };
 
 // Fills in the loss, `overflow_possible`, and the comparisons of losses and of the model's own parameters.

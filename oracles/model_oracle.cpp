@@ -105,6 +105,23 @@ bool depends_on_padding(const ModelSpec& model, const RecordedMicroBatch& batch)
          std::any_of(rows.begin(), rows.end(), [&](int64_t row) { return batch.tokens.is_padding(row); });
 }
 
+// Empty if it would change nothing.
+std::optional<ModelInputs> under_eager_attention(const ModelSpec& model, ModelInputs inputs) {
+  bool matters = false;
+  for (RecordedMicroBatch& batch : inputs.micro_batches) {
+    batch.tokens.blind_rows_average = depends_on_padding(model, batch);
+    matters |= batch.tokens.blind_rows_average;
+  }
+  return matters ? std::optional(std::move(inputs)) : std::nullopt;
+}
+
+// No error counts for more than that of a gradient turned right round.
+double total_error(const ModelResult& result) {
+  double total = 0;
+  for (const ModelComparison& comparison : result.comparisons) total += std::fmin(comparison.error, 2);
+  return total;
+}
+
 // Compares under the types that were asked for, and then under each allowance while something fails.
 class Judge {
  public:
@@ -112,17 +129,12 @@ class Judge {
         const std::function<void(std::string_view)>& progress)
       : header_(header), snapshot_(snapshot), threads_(threads), progress_(progress) {}
 
-  ModelResult operator()(const ModelInputs& inputs) const {
+  ModelResult run(const ModelInputs& inputs) const {
     ModelResult result = at_best_precision(inputs);
     if (failure_count(result) == 0) return result;
-    ModelInputs eager = inputs;
-    bool matters = false;
-    for (RecordedMicroBatch& batch : eager.micro_batches) {
-      batch.tokens.blind_rows_average = depends_on_padding(header_.model.value(), batch);
-      matters |= batch.tokens.blind_rows_average;
-    }
-    if (!matters) return result;
-    ModelResult lenient = at_best_precision(eager);
+    const std::optional<ModelInputs> eager = under_eager_attention(header_.model.value(), inputs);
+    if (!eager || !comes_closer(*eager, result)) return result;
+    ModelResult lenient = at_best_precision(*eager);
     if (!is_clearly_better(lenient, result)) return result;
     lenient.allowance += lenient.allowance.empty() ? "" : ", and ";
     lenient.allowance +=
@@ -131,9 +143,26 @@ class Judge {
     return lenient;
   }
 
+  // Whether nothing fails under these inputs, where `failed` is the result under the right ones.
+  bool explains(const ModelInputs& inputs, const ModelResult& failed) const {
+    const auto passes = [&](const ModelInputs& tried) {
+      return comes_closer(tried, failed) && failure_count(at_best_precision(tried)) == 0;
+    };
+    if (passes(inputs)) return true;
+    const std::optional<ModelInputs> eager = under_eager_attention(header_.model.value(), inputs);
+    return eager && passes(*eager);
+  }
+
  private:
   static bool is_clearly_better(const ModelResult& a, const ModelResult& b) {
     return 2 * failure_count(a) < failure_count(b);
+  }
+
+  // A failure takes many replays to confirm, which this spares nearly all wrong guesses.
+  bool comes_closer(const ModelInputs& inputs, const ModelResult& failed) const {
+    const ModelPrecision rough = {.types = header_.recipe.types, .single_replay = true};
+    const ModelResult result = compare_with_reference(header_, snapshot_, inputs, rough, threads_, progress_);
+    return failure_count(result) == 0 || total_error(result) < total_error(failed);
   }
 
   ModelResult at_best_precision(const ModelInputs& inputs) const {
@@ -166,7 +195,7 @@ void diagnose(const Judge& judge, const Recipe& recipe, const ModelInputs& input
     return;
   }
   for (Misreading& misreading : misreadings(inputs)) {
-    if (failure_count(judge(misreading.inputs)) > 0) continue;
+    if (!judge.explains(misreading.inputs, result)) continue;
     result.departures = std::move(misreading.departures);
     return;
   }
@@ -180,7 +209,7 @@ ModelResult check_model(const RunHeader& header, const StepRecord& record, int t
   inputs.surveys = surveys;
   if (!inputs.gap.empty()) return {.gap = inputs.gap};
   const Judge judge(header, record.before, threads, progress);
-  ModelResult result = judge(inputs);
+  ModelResult result = judge.run(inputs);
   diagnose(judge, header.recipe, inputs, result);
   result.empty = std::all_of(inputs.micro_batches.begin(), inputs.micro_batches.end(),
                              [](const RecordedMicroBatch& batch) { return batch.tokens.ids.empty(); });
