@@ -1,5 +1,6 @@
 """Records the Trainer of transformers, and those derived from it."""
 
+from functools import wraps
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,16 @@ def record_trainer(trace: StrPath, trainer: Any, **options: Any) -> "RecordingCa
     """Has the coming trainer.train() record its first updates, and print the verdict when it ends."""
     callback = RecordingCallback(trace, trainer, **options)
     trainer.add_callback(callback)
+    train = trainer.train
+
+    @wraps(train)
+    def train_and_close(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return train(*args, **kwargs)
+        finally:  # Callbacks hear nothing of an exception.
+            callback.close()
+
+    trainer.train = train_and_close
     return callback
 
 
@@ -47,7 +58,12 @@ class RecordingCallback(TrainerCallback):  # type: ignore[misc]
     def report(self) -> Report | None:
         return self.recording.report if self.recording else None
 
+    def close(self) -> None:
+        if self.recording:
+            self.recording.close()
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.close()  # auto_find_batch_size begins again.
         trainer = self._trainer
         parallelism = getattr(trainer.accelerator, "parallelism_config", None)
         if args.n_gpu > 1 or (parallelism and parallelism.non_data_parallel_size > 1):

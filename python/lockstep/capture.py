@@ -45,8 +45,7 @@ class Capture:
         self.start_step = applied if options.start_step is None else options.start_step + options.skip
         self._trained = [parameter for group in self.groups for parameter in group.parameters]
         frozen = set(trainer.model.parameters()).difference(self._trained)
-        self._frozen = [p for p in trainer.model.parameters() if p in frozen and p.tensor.dtype.itemsize > 1]
-        self._frozen = [p for p in self._frozen if p.tensor.is_floating_point()]
+        self._frozen = [p for p in trainer.model.parameters() if p in frozen and not p.is_quantised]
 
         pieces = self._pieces() + list(trainer.starting_state(self.groups) if applied else ())
         edges: dict[str, set[int]] = {}
@@ -66,7 +65,10 @@ class Capture:
             trainer.weight_copies,
             self._accumulation or 1,
         )
-        self.plan = self._job.plan(options.budget, for_model=trainer.model.gap() is None)
+        self.model_gap = trainer.model.gap() if options.recompute else "the recorder got recompute=False"
+        self.plan = self._job.plan(options.budget, for_model=self.model_gap is None)
+        if not (self.model_gap or self.plan.frozen_steps):
+            self.model_gap = "the whole weights exceed the recorder's budget"
         self.size = self._job.size(self.plan)
         self._sampler = Sampler(self.plan, host)
         if any(piece.values.is_cuda for piece in pieces):

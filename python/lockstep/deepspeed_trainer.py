@@ -12,9 +12,10 @@ import torch
 from lockstep import ranks, zero_layout
 from lockstep.errors import Refused
 from lockstep.groups import Group, kind_of, settings_of, stated_for
+from lockstep.hooks import intercept
 from lockstep.model import Model, Parameter, has_class
 from lockstep.options import Options
-from lockstep.trainer import Listener, Piece, Scaling, Trainer, intercept, type_name
+from lockstep.trainer import Listener, Piece, Scaling, Trainer, type_name
 
 _TYPE_SPELLINGS = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "float32": "fp32", "float": "fp32"}
 

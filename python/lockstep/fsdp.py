@@ -1,7 +1,6 @@
 """FSDP2: where its shards lie, and the gathered parameters that get each rank's own gradient."""
 
 import math
-from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -10,8 +9,9 @@ import torch
 
 from lockstep import ranks
 from lockstep.errors import Refused
+from lockstep.hooks import ModuleHook
 from lockstep.model import Model, Parameter, has_class
-from lockstep.trainer import Piece, type_name
+from lockstep.trainer import Piece, Take, type_name
 
 
 def is_sharded(tensor: Any) -> bool:
@@ -49,7 +49,16 @@ def piece(kind: str, parameter: Parameter, tensor: Any) -> Piece:
 class Sharding:
     def __init__(self, model: Model) -> None:
         self.modules = [module for module in model.module.modules() if has_class(module, "FSDPModule")]
-        self._model = model
+        self._slots = {
+            unit: [
+                (module, key, model.find(tensor))
+                for module in unit.modules()
+                for key, tensor in module._parameters.items()
+                if is_sharded(tensor)
+            ]
+            for unit in self.modules
+        }
+        self._unseen: set[Parameter] = set()  # Watched, but not yet gathered.
         self._sharded = [p for p in model.parameters() if is_sharded(p.tensor)]
         for parameter in self._sharded:
             tensor = parameter.tensor
@@ -75,28 +84,30 @@ class Sharding:
         sent = [policy.reduce_dtype or policy.param_dtype for policy in policies]
         return [type_name(t) for t in gathered if t], [type_name(t) for t in sent if t]
 
-    def watch_gradients(
-        self, trained: list[Parameter], take: Callable[[Parameter, torch.Tensor], None], hooks: ExitStack
-    ) -> None:
+    def watch_gradients(self, parameters: list[Parameter], take: Take, hooks: ExitStack) -> None:
         """A gathered parameter stands in its module only during forward, and is the same object each time."""
-        waiting = set(trained)
+        self._unseen.update(parameters)
+        hooks.callback(self._unseen.clear)
 
-        def hook_gathered(slots: list[tuple[Any, str, Parameter]], *_: Any) -> None:
-            for module, key, parameter in slots:
+        def hook_gathered(unit: Any, _: Any) -> None:
+            for module, key, parameter in self._slots[unit]:
                 gathered = module._parameters[key]
-                if parameter in waiting and not is_sharded(gathered):
-                    waiting.remove(parameter)
+                if parameter in self._unseen and not is_sharded(gathered) and gathered.requires_grad:
+                    self._unseen.remove(parameter)
                     hooks.enter_context(gathered.register_hook(partial(take, parameter)))
 
-        for unit in self.modules:
-            slots = [
-                (module, key, self._model.find(tensor))
-                for module in unit.modules()
-                for key, tensor in module._parameters.items()
-                if is_sharded(tensor)
-            ]
-            hook = torch.compiler.disable(partial(hook_gathered, slots))
-            hooks.enter_context(unit.register_forward_pre_hook(hook))
+        for unit in self.modules if parameters else ():
+            hooks.enter_context(
+                unit.register_forward_pre_hook(ModuleHook(torch.compiler.disable(hook_gathered)))
+            )
+
+    def require_gradients_seen(self) -> None:
+        for parameter in self._unseen:
+            if parameter.tensor.grad is not None and local(parameter.tensor.grad).any():
+                raise Refused(
+                    f"{parameter.name} got a gradient without a call of its fully_shard module; call the "
+                    "module itself, not one of its methods"
+                )
 
 
 def reshard(model: Any) -> None:

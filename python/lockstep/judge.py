@@ -49,11 +49,14 @@ class Report:
 
 def _run(arguments: list[StrPath], html: StrPath | None) -> Report:
     command = [binary(), *arguments, "--json", *(["--html", html] if html else [])]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    if done.returncode == _REFUSED:
+    environment = dict(os.environ)
+    if "TORCHELASTIC_RUN_ID" in environment:  # torchrun gives each rank one thread, but only one rank judges.
+        environment.pop("OMP_NUM_THREADS", None)
+    done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False, env=environment)
+    if done.returncode == _REFUSED and done.stdout:
         raise Refused(json.loads(done.stdout)["error"])
     if done.returncode not in _VERDICTS:
-        raise RuntimeError(f"lockstep ended with status {done.returncode}: {done.stdout}{done.stderr}")
+        raise RuntimeError(f"lockstep ended with status {done.returncode}: {done.stdout}")
     report = json.loads(done.stdout)
     return Report(_VERDICTS[done.returncode], report["text"], report)
 

@@ -56,18 +56,24 @@ def _is_whole_loss(backward: Backward, loss: Loss, slope: torch.Tensor) -> bool:
     return any(_close(root * seed / d, part, backward.root, loss.value) for d in (1, backward.divisor or 1))
 
 
-def _of_known_loss(backward: Backward, causal: bool) -> MicroBatch | None:
+def _of_named_loss(backward: Backward, causal: bool) -> MicroBatch | None:
     if len(backward.named) > 1:
         raise Refused("one backward pass went through several losses named by Recording.loss; name their sum")
-    if backward.named:
-        ((loss, slope),) = backward.named
-        factor = _factor_above_model(backward, slope)
-        if not _is_whole_loss(backward, loss, slope):
-            raise Refused("backward started from more than a multiple of Recording.loss; name the whole loss")
-        is_models = not backward.returned or torch.equal(backward.returned[0][0].value, loss.value)
-        count = tokens.label_count(loss.forward.inputs, causal) if loss.weight is None else float(loss.weight)
-        gap = None if is_models else "the loop's loss is not the model's"
-        return MicroBatch(backward, factor, float(loss.value), count, loss.forward, gap)
+    ((loss, slope),) = backward.named
+    if not _is_whole_loss(backward, loss, slope):
+        raise Refused("backward started from more than a multiple of Recording.loss; name the whole loss")
+    gap = None
+    if backward.returned and not torch.equal(backward.returned[0][0].value, loss.value):
+        gap = "the loop's loss is not the model's"
+    elif backward.returned and loss.weight is None:
+        return _of_returned_loss(backward, causal)
+    count = tokens.label_count(loss.forward.inputs, causal) if loss.weight is None else float(loss.weight)
+    terms = 1 if loss.is_mean else count or 1
+    factor = _factor_above_model(backward, slope) * terms
+    return MicroBatch(backward, factor, float(loss.value) / terms, count, loss.forward, gap)
+
+
+def _of_returned_loss(backward: Backward, causal: bool) -> MicroBatch | None:
     if len(backward.returned) != 1 or not _is_whole_loss(backward, *backward.returned[0]):
         return None
     ((loss, slope),) = backward.returned
@@ -106,7 +112,9 @@ def _stray_factor(steps: list[list[Backward]], ranks: int) -> float | None:
 
 def resolve(steps: list[list[Backward]], causal: bool, ranks: int) -> tuple[list[list[MicroBatch]], float]:
     """Each step's micro-batches, and the stray factor of a loop whose loss was only inferred."""
-    known = [[_of_known_loss(backward, causal) for backward in passes] for passes in steps]
+    known = [
+        [(_of_named_loss if b.named else _of_returned_loss)(b, causal) for b in passes] for passes in steps
+    ]
     if all(batch for batches in known for batch in batches):
         return [[batch for batch in batches if batch] for batches in known], 1.0
     if any(backward.named for passes in steps for backward in passes):

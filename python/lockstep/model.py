@@ -29,6 +29,10 @@ class Parameter:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def is_quantised(self) -> bool:
+        return not self.tensor.is_floating_point() or self.tensor.element_size() < 2
+
 
 def has_class(value: object, *names: str) -> bool:
     """Like isinstance, for classes of packages that need not be installed."""
@@ -68,6 +72,11 @@ class Model:
                 raise Refused(f"{path} has no shape yet; run the model once before recording")
             self._by_id[id(tensor)] = Parameter(self.name_of(path), tensor)
 
+    @property
+    def device(self) -> torch.device:
+        devices = (parameter.tensor.device for parameter in self._by_id.values())
+        return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+
     def name_of(self, path: str) -> str:
         """A parameter's or module's name in transformers, from its path in the wrapped model."""
         name = _WRAPPERS.sub("", f"{path}.")[:-1]
@@ -106,7 +115,7 @@ class Model:
         """Why the weights and config.json do not describe this model, if they do not."""
         if not self.is_causal:
             return "the model is not a causal language model of transformers"
-        if any(not p.tensor.is_floating_point() or p.tensor.element_size() < 2 for p in self.parameters()):
+        if any(parameter.is_quantised for parameter in self.parameters()):
             return "the model has quantised weights"
         if self._is_peft and self.module.active_peft_config.is_prompt_learning:
             return "the model has a learned prompt"

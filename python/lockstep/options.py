@@ -18,6 +18,7 @@ class Options:
     steps: int = 3
     skip: int = 0  # Updates to let pass first.
     budget: float | None = 4 * 2**30  # Bytes, for all ranks and steps together. None records everything.
+    recompute: bool = True  # Losses and gradients, if lockstep knows the model.
 
     accumulation: int | None = None
     clip: float | None = None

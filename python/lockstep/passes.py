@@ -1,6 +1,7 @@
 """Watches forward and backward passes. It copies tensors and reads none, so it never waits for a device."""
 
 import inspect
+import re
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -11,12 +12,14 @@ import torch
 
 from lockstep import tokens
 from lockstep.errors import Refused
+from lockstep.hooks import ModuleHook, intercept
 from lockstep.host import Host
 from lockstep.model import Model, has_class
 from lockstep.sampler import Part
-from lockstep.trainer import Scaling, intercept, type_name
+from lockstep.trainer import Scaling, type_name
 
 _MEAN_REDUCTION = 1  # at::Reduction::Mean
+_ROUTER = re.compile(r"model\.layers\.(\d+)\.mlp\.gate")
 _SCALING_NODES = ("MulBackward", "DivBackward", "ToCopyBackward")
 
 
@@ -33,7 +36,7 @@ class Loss:
 
     value: torch.Tensor
     forward: Forward
-    is_mean: bool = False  # It came straight from a mean, whatever num_items_in_batch says.
+    is_mean: bool  # The user said so, or it came straight from a mean, whatever num_items_in_batch says.
     weight: Any = None
 
 
@@ -83,7 +86,7 @@ class Passes:
         self._model = model
         self._host = host
         self._signature = inspect.signature(type(model.base).forward)
-        self._device = model.parameters()[0].tensor.device
+        self._device = model.device
         self._forward = Forward()
         self._random_state: list[torch.Tensor] | None = None  # Set during a forward pass.
         self.current: Backward | None = None
@@ -92,29 +95,26 @@ class Passes:
     def watch(
         self,
         hooks: ExitStack,
-        before_forward: Callable[[], None],
+        before_forward: Callable[[], object],
         before_backward: Callable[[], Scaling],
         after_backward: Callable[[Backward], None],
     ) -> None:
-        def enter(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            # A deep copy of the model has these hooks too.
-            if module is entry and torch.is_grad_enabled() and self.current is None:
+        def enter(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            if torch.is_grad_enabled() and self.current is None:
                 before_forward()
                 self._enter_forward(args, kwargs)
 
         entry = self._model.entry
-        uncompiled = torch.compiler.disable
-        hooks.enter_context(
-            entry.register_forward_pre_hook(uncompiled(enter), prepend=True, with_kwargs=True)
-        )
-        hooks.enter_context(entry.register_forward_hook(uncompiled(self._leave_forward), prepend=True))
+        before, after = (ModuleHook(torch.compiler.disable(hook)) for hook in (enter, self._leave_forward))
+        hooks.enter_context(entry.register_forward_pre_hook(before, prepend=True, with_kwargs=True))
+        hooks.enter_context(entry.register_forward_hook(after, prepend=True))
         intercept(hooks, torch.autograd, "backward", partial(self._backward, before_backward, after_backward))
         for path, module in () if self._model.is_compiled else self._model.module.named_modules():
             if module._parameters and not has_class(module, "ScriptModule"):
-                hooks.enter_context(module.register_forward_pre_hook(self._note_autocast))
-            if self._model.is_causal and path.endswith(".mlp.gate"):
-                layer = int(self._model.name_of(path).split(".")[-3])
-                hooks.enter_context(module.register_forward_hook(partial(self._note_choices, layer)))
+                hooks.enter_context(module.register_forward_pre_hook(ModuleHook(self._note_autocast)))
+            if self._model.is_causal and (router := _ROUTER.fullmatch(self._model.name_of(path))):
+                hook = ModuleHook(partial(self._note_choices, int(router[1])))
+                hooks.enter_context(module.register_forward_hook(hook))
 
     def _note_autocast(self, *_: Any) -> None:
         if torch.compiler.is_compiling() or not torch.is_grad_enabled():
@@ -158,14 +158,14 @@ class Passes:
         ):
             self._follow(loss, Loss(self._host.copy(loss), self._forward, _is_mean(loss.grad_fn)), "returned")
 
-    def name_loss(self, loss: torch.Tensor, weight: Any, labels: torch.Tensor | None) -> None:
+    def name_loss(self, loss: torch.Tensor, weight: Any, labels: torch.Tensor | None, is_mean: bool) -> None:
         if not _is_scalar_in_graph(loss):
             raise Refused(
                 "Recording.loss needs the scalar that backward will go through, not a detached copy"
             )
         if labels is not None:
             self._forward.inputs["labels"] = self._host.copy(labels)
-        self._follow(loss, Loss(self._host.copy(loss), self._forward, True, self.keep(weight)), "named")
+        self._follow(loss, Loss(self._host.copy(loss), self._forward, is_mean, self.keep(weight)), "named")
 
     def keep(self, number: Any) -> Any:
         """A number, or a tensor's present value."""

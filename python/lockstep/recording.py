@@ -1,7 +1,7 @@
 """The context manager that records a training loop."""
 
 import sys
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 from types import TracebackType
 from typing import Any, ClassVar
@@ -20,7 +20,7 @@ from lockstep.options import Options
 from lockstep.passes import Backward, Passes
 from lockstep.torch_trainer import TorchTrainer
 from lockstep.trainer import Scaling, Trainer
-from lockstep.writer import Writer
+from lockstep.writer import Outcome, Writer
 
 
 def record(
@@ -44,7 +44,7 @@ class Recording:
     ) -> None:
         self.path = Path(trace).absolute()
         self.report: judge.Report | None = None
-        self.done = False  # The trace has been written.
+        self._outcome: Outcome | None = None
         self._options = options
         self._rank, self._rank_count = ranks.rank(), ranks.count()
         self._folder = Folder(self.path)
@@ -63,6 +63,7 @@ class Recording:
         self._host = Host()
         self._passes = Passes(unwrapped, self._host)
         self._capture: Capture | None = None
+        self._watched: set[Parameter] = set()
         self._to_skip = options.skip
         self._was_reached = False  # By the backward pass under way.
         self._hooks = ExitStack()
@@ -71,14 +72,23 @@ class Recording:
     def __fspath__(self) -> str:
         return str(self.path)
 
-    def loss(self, loss: torch.Tensor, *, weight: Any = None, labels: Any = None) -> torch.Tensor:
-        """Names and returns a micro-batch's mean loss, before any scaling for ranks or accumulation.
+    @property
+    def done(self) -> bool:
+        """Whether the trace has been written. A loop that runs only to be checked can then stop."""
+        return self._outcome is not None
 
-        `weight` is the count that it is a mean over, if the update is a mean over all such items. `labels`
-        are a language model's, unshifted, if the loop computes the cross-entropy itself.
+    def loss(
+        self, loss: torch.Tensor, *, weight: Any = None, labels: Any = None, is_sum: bool = False
+    ) -> torch.Tensor:
+        """Names and returns a micro-batch's loss, before any scaling for ranks or accumulation.
+
+        `weight` is the count of items that it is a mean or a sum over, if the update is a mean over all such
+        items. `labels` are a language model's, unshifted, if the loop computes the cross-entropy itself.
         """
+        if is_sum and weight is None and labels is None:
+            raise Refused("a loss that is a sum needs its count of terms; pass weight= or labels=")
         if self._is_recording() and torch.is_grad_enabled():
-            self._passes.name_loss(loss, weight, labels)
+            self._passes.name_loss(loss, weight, labels, not is_sum)
         return loss
 
     def grad_norm(self, norm: Any) -> None:
@@ -108,18 +118,25 @@ class Recording:
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
+        self.close()
+        if error is None:
+            outcome = self._outcome or self._finish()
+            if self._options.check and self._rank == 0:
+                self._judge(outcome)
+        self._capture = None
+
+    def close(self) -> None:
+        """Takes all hooks off."""
         self._hooks.close()
-        if error is not None:
-            self._capture = None
-            return
-        if not self.done:
-            self._finish()
-        if self._options.check and self._rank == 0:
-            options = self._options
-            self.report = judge.check(
-                self.path, allow=options.allow, require=options.require, html=options.html
-            )
-            self._say(f"verdict on {self.path}\n{self.report.text.rstrip()}")
+
+    def _judge(self, outcome: Outcome) -> None:
+        options = self._options
+        slow = ", and recomputing the model in fp64, which recompute=False would spare"
+        self._say(f"judging {self.path}{slow if outcome.is_recomputed else ''}")
+        self.report = judge.check(self.path, allow=options.allow, require=options.require, html=options.html)
+        for hint in outcome.hints if self.report.verdict == "fail" else ():
+            self._say(f"hint: {hint}")
+        self._say(f"the report\n{self.report.text.rstrip()}")
 
     def _say(self, message: str) -> None:
         if self._rank == 0 and not self._options.quiet:
@@ -129,22 +146,34 @@ class Recording:
         return self._to_skip == 0 and not self.done
 
     def _watch_passes(self) -> None:
-        self._trainer.watch_gradients(self._take_gradient, self._pass_hooks)
+        self._watch_gradients()
         self._passes.watch(self._pass_hooks, self._start, self._before_backward, self._after_backward)
 
-    def _start(self) -> None:
-        """As late as possible, since the block may load a checkpoint before its loop."""
+    def _watch_gradients(self) -> None:
+        new = [p for group in self._trainer.groups() for p in group.parameters if p not in self._watched]
+        self._watched.update(new)
+        self._trainer.watch_gradients(new, self._take_gradient, self._pass_hooks)
+
+    def _on_own_device(self) -> AbstractContextManager[Any]:
+        """NCCL exchanges objects through the current device, which the loop need not have set."""
+        device = self._trainer.model.device
+        return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+    def _start(self) -> Capture:
+        """As late as possible, since the block may load a checkpoint or thaw weights before its loop."""
         if self._capture is None:
-            self._capture = capture = Capture(self._trainer, self._host, self._folder)
+            self._watch_gradients()
+            with self._on_own_device():
+                self._capture = capture = Capture(self._trainer, self._host, self._folder)
             self._say(
                 f"recording {self._options.steps} updates to {self.path}: {capture.plan.describe()}, "
                 f"about {format_bytes(capture.size)}"
             )
+        return self._capture
 
     def _before_backward(self) -> Scaling:
-        self._start()
-        assert self._capture
-        is_first = self._options.skip == 0 and not self._capture.updates[0].passes
+        capture = self._start()
+        is_first = self._options.skip == 0 and not capture.updates[0].passes
         if is_first and self._trainer.is_accumulating():
             raise Refused(
                 "gradients from before the recording are waiting for an update; start right after an update "
@@ -170,9 +199,8 @@ class Recording:
 
     def before_update(self) -> None:
         if self._is_recording():
-            self._start()
-            assert self._capture
-            self._capture.updates[-1].rates = [self._passes.keep(rate) for rate in self._capture.rates()]
+            capture = self._start()
+            capture.updates[-1].rates = [self._passes.keep(rate) for rate in capture.rates()]
 
     def clipped(self, limit: float | None, norm: Any) -> None:
         if self._capture:
@@ -191,7 +219,7 @@ class Recording:
             if len(self._capture.states) > self._options.steps:
                 self._finish()
 
-    def _finish(self) -> None:
+    def _finish(self) -> Outcome:
         capture, self._capture = self._capture, None
         self._pass_hooks.close()
         if capture is None or len(capture.states) < 2:
@@ -202,9 +230,11 @@ class Recording:
         if ranks.count() != self._rank_count:
             raise Refused("the process group was destroyed during the recording; do that after the block")
         self._host.wait()
-        notes = Writer(capture, self._folder, self._passes.autocast).write()
-        self.done = True
+        with self._on_own_device():
+            self._outcome = Writer(capture, self._folder, self._passes.autocast).write()
         if self._rank == 0:
-            self._say(f"recorded {len(capture.states) - 1} updates, {format_bytes(self._folder.size())}")
-        for note in notes:
+            size = format_bytes(self._folder.size())
+            self._say(f"recorded {len(capture.states) - 1} updates in {size}, ready for `lockstep check`")
+        for note in self._outcome.notes:
             self._say(f"note: {note}")
+        return self._outcome

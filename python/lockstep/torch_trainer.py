@@ -11,9 +11,10 @@ import torch
 from lockstep import fsdp, ranks
 from lockstep.errors import Refused
 from lockstep.groups import Group, kind_of, settings_of, stated_for
+from lockstep.hooks import intercept
 from lockstep.model import Model, Parameter, has_class
 from lockstep.options import Options
-from lockstep.trainer import Listener, Piece, Scaling, Trainer, coarsest, intercept, type_name
+from lockstep.trainer import Listener, Piece, Scaling, Take, Trainer, coarsest, type_name
 
 _COMPRESSING_HOOKS = {"bf16_compress": "bf16", "fp16_compress": "fp16"}
 
@@ -87,6 +88,7 @@ class TorchTrainer(Trainer):
     def _enter_step(self, listener: Listener) -> None:
         self._depth += 1
         if self._depth == 1 and not self._skipped:
+            self._fsdp.require_gradients_seen()
             listener.before_update()
 
     def _leave_step(self, listener: Listener, optimizer: Any, skipped: Any) -> None:
@@ -118,12 +120,9 @@ class TorchTrainer(Trainer):
         self._leave_step(listener, _unwrapped(optimizer), fsdp.whole(found))
         return result
 
-    def watch_gradients(self, take: Callable[[Parameter, torch.Tensor], None], hooks: ExitStack) -> None:
-        trained = [parameter for group in self.groups() for parameter in group.parameters]
-        self._fsdp.watch_gradients([p for p in trained if fsdp.is_sharded(p.tensor)], take, hooks)
-        for parameter in trained:
-            if not fsdp.is_sharded(parameter.tensor):
-                hooks.enter_context(parameter.tensor.register_hook(partial(take, parameter)))
+    def watch_gradients(self, parameters: list[Parameter], take: Take, hooks: ExitStack) -> None:
+        self._fsdp.watch_gradients([p for p in parameters if fsdp.is_sharded(p.tensor)], take, hooks)
+        super().watch_gradients([p for p in parameters if not fsdp.is_sharded(p.tensor)], take, hooks)
 
     def groups(self) -> list[Group]:
         given = [(optimizer, group) for optimizer in self._optimizers for group in optimizer.param_groups]

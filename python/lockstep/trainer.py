@@ -4,9 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial, wraps
+from functools import partial
 from typing import Any, Protocol
-from unittest import mock
 
 import torch
 
@@ -14,6 +13,8 @@ from lockstep.errors import Refused
 from lockstep.groups import Group
 from lockstep.model import Model, Parameter
 from lockstep.options import COARSEST_FIRST, Options
+
+Take = Callable[[Parameter, torch.Tensor], None]
 
 _TYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", torch.float64: "fp64"}
 
@@ -26,13 +27,6 @@ def type_name(dtype: torch.dtype) -> str:
 
 def coarsest(names: Iterable[str]) -> str:
     return min(names, key=COARSEST_FIRST.index)
-
-
-def intercept(hooks: ExitStack, owner: Any, name: str, around: Callable[..., Any]) -> None:
-    """Until `hooks` closes, a call of owner.name(...) is one of around(original, ...)."""
-    original = getattr(owner, name)
-    bound = partial(around, original)
-    hooks.enter_context(mock.patch.object(owner, name, wraps(original)(lambda *a, **k: bound(*a, **k))))
 
 
 @dataclass(frozen=True)
@@ -79,11 +73,10 @@ class Trainer(ABC):
     def watch(self, listener: Listener, hooks: ExitStack) -> None:
         """Reports each attempted update until `hooks` closes."""
 
-    def watch_gradients(self, take: Callable[[Parameter, torch.Tensor], None], hooks: ExitStack) -> None:
+    def watch_gradients(self, parameters: list[Parameter], take: Take, hooks: ExitStack) -> None:
         """Hands over each whole gradient as autograd computes it, before it is accumulated or reduced."""
-        for group in self.groups():
-            for parameter in group.parameters:
-                hooks.enter_context(parameter.tensor.register_hook(partial(take, parameter)))
+        for parameter in parameters:
+            hooks.enter_context(parameter.tensor.register_hook(partial(take, parameter)))
 
     @abstractmethod
     def groups(self) -> list[Group]: ...

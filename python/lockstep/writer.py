@@ -51,6 +51,13 @@ class _Summary:
     refusal: str | None = None
 
 
+@dataclass
+class Outcome:
+    is_recomputed: bool
+    notes: list[str] = field(default_factory=list)
+    hints: list[str] = field(default_factory=list)  # Worth saying only if the trace fails.
+
+
 class Writer:
     def __init__(self, capture: Capture, folder: Folder, autocast: str | None) -> None:
         self._capture = capture
@@ -62,8 +69,7 @@ class Writer:
         self._batches: list[list[MicroBatch]] = []
         self._inputs: list[list[Tensors]] = []
 
-    def write(self) -> list[str]:
-        """Returns notes for the user."""
+    def write(self) -> Outcome:
         self._drop_overflows()
         summaries = ranks.exchange(self._prepare())
         if refusal := next((s.refusal for s in summaries if s.refusal), None):
@@ -94,7 +100,7 @@ class Writer:
         if ranks.rank() == 0:
             self._folder.complete(header)
         ranks.exchange(None)  # Any rank may now read the trace.
-        return self._notes(job)
+        return self._outcome(job)
 
     def _drop_overflows(self) -> None:
         """A loop may throw away gradients that are not finite, and try the next batch."""
@@ -113,7 +119,7 @@ class Writer:
         every = [batch for batches in self._batches for batch in batches]
         summary = _Summary(
             micro_batches=max(map(len, steps)),
-            gap=model.gap() or next(filter(None, (b.gap or b.forward.gap for b in every)), None),
+            gap=self._capture.model_gap or next(filter(None, (b.gap or b.forward.gap for b in every)), None),
             has_weights=all(batch.weight is not None for batch in every),
             is_measured=all(batch.is_measured for batch in every),
             stray_factor=stray,
@@ -197,7 +203,7 @@ class Writer:
 
     def _types(self) -> dict[str, str]:
         types = self._trainer.types(self._autocast)
-        on_gpu = any(p.tensor.is_cuda for p in self._trainer.model.parameters())
+        on_gpu = self._trainer.model.device.type == "cuda"
         if types["compute"] == "fp32" and on_gpu and torch.backends.cuda.matmul.allow_tf32:
             types["compute"] = "bf16"  # The finest type that TF32 is within, in both range and precision.
         return types | dict(self._options.types)
@@ -220,7 +226,6 @@ class Writer:
             "groups": self._groups(),
             **self._trainer.header(),
         }
-        has_weights = plan.frozen_steps > 0
         optional = {
             # transformers computes parts of an fp64 model in fp32, which check allows if no types are stated.
             "types": None if set(types.values()) == {"fp64"} else types,
@@ -228,28 +233,30 @@ class Writer:
             "partial": bool(plan.left_out),
             "sampled": {parameter.name: runs for parameter, runs in plan.sampled.items()},
             "model": model.config(),
-            "model_gap": job.gap
-            or (None if has_weights else "the whole weights exceed the recorder's budget"),
+            "model_gap": job.gap,
             "lora": None if model.gap() else model.lora(),
         }
         return header | {key: value for key, value in optional.items() if value}
 
-    def _notes(self, job: _Summary) -> list[str]:
+    def _outcome(self, job: _Summary) -> Outcome:
+        outcome = Outcome(is_recomputed=job.gap is None)
         if any(update.cleared[0] for update in self._updates):
-            return [
+            outcome.hints.append(
                 "zero_grad threw away gradients before their update; if that is meant, call Recording.discard"
-            ]
+            )
         if job.stray_factor != 1 and self._options.gradient_factor is None:
-            return [
+            outcome.hints.append(
                 f"the loop scales its mean loss by {job.stray_factor:g} times what a mean over ranks and "
                 f"micro-batches needs; if that is meant, pass gradient_factor={job.stray_factor:g}"
-            ]
+            )
+        if not self._clip() and self._options.clip is None and self._trainer.clip is None:
+            outcome.hints.append("no clipping was seen; if the loop clips by code of its own, pass clip=")
         if not job.is_measured and ranks.count() * job.micro_batches > 1:
-            return [
-                "the loss is taken to be scaled rightly for ranks and accumulation; to check that too, "
-                "pass each micro-batch's loss through Recording.loss"
-            ]
-        return []
+            outcome.notes.append(
+                "backward is taken to start from a micro-batch's mean loss, divided by the accumulation; to "
+                "check that, or if it is not so, name the loss with Recording.loss"
+            )
+        return outcome
 
 
 def _uses(module: torch.nn.Module, package: str) -> bool:

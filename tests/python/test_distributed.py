@@ -4,6 +4,7 @@ import pytest
 import torch
 from support import Net, adamw, header, llama, llama_loss, net_loss, on_ranks, shard, tensors, train
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.distributed.fsdp import register_fsdp_forward_method
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
@@ -87,6 +88,19 @@ def test_a_sharded_optimizer_passes_in_mid_run(trace):
 def test_fsdp_passes_in_mid_run(trace):
     record(trace, shard, "llama", options={"skip": 2}, steps=5)
     lockstep.assert_passes(trace, require=["state", "backward"])
+
+
+def test_fsdp_gradients_that_cannot_be_seen_are_refused(trace):
+    def run(rank):
+        model = shard(Net())
+        model.run = model.forward
+        register_fsdp_forward_method(model, "run")
+        optimizer = adamw(model)
+        with lockstep.record(trace, model, optimizer):
+            train(model, optimizer, lambda model, *seed: net_loss(model.run, *seed))
+
+    with pytest.raises(lockstep.Refused, match="not one of its methods"):
+        on_ranks(2, run)
 
 
 def test_a_compressing_hook_sets_the_type_of_the_reduction(trace):

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import pickle
 
 import pytest
 import torch
@@ -227,6 +228,22 @@ def test_a_checkpoint_may_be_loaded_inside_the_block(trace):
     assert header(trace)["start_step"] == 3
 
 
+def test_the_block_may_thaw_weights_and_copy_the_model(trace):
+    model = Net()
+    model.last.requires_grad_(False)
+    optimizer = adamw(model)
+    with lockstep.record(trace, model, optimizer):
+        model.last.requires_grad_(True)
+        train(model, optimizer, steps=1)
+        for twin in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
+            with torch.autocast("cpu"):
+                net_loss(twin).backward()
+        train(model, optimizer, steps=2)
+    lockstep.assert_passes(trace)
+    assert header(trace)["precision"] == "fp32"
+    assert "grad/0/last.bias" in tensors(trace)
+
+
 def test_a_compiled_model_passes_without_a_graph_break(trace):
     graphs = []
     with torch._dynamo.config.patch(disable=False):
@@ -263,6 +280,17 @@ class TestScaling:
         assert "Recording.loss" in capsys.readouterr().err
         for factor, causes in (1, set()), (4, {"gradient-scaled"}):
             assert self.record(trace, lambda r, *a: r.loss(composite(r, *a)), factor).causes == causes
+
+    def test_a_sum_whose_gradients_are_divided_afterwards_passes_once_it_is_named(self, trace):
+        model = Net()
+        optimizer = adamw(model)
+        with lockstep.record(trace, model, optimizer) as recording:
+            for count in 3, 5:
+                recording.loss(model(torch.randn(count, 9)).sum(), weight=count, is_sum=True).backward()
+            for parameter in model.parameters():
+                parameter.grad /= 8
+            optimizer.step()
+        assert recording.report.verdict == "pass", recording.report.text
 
     def test_a_named_loss_may_have_a_weight(self, trace):
         def weighted(recording, model, rank, step, index):
@@ -311,6 +339,9 @@ class TestLanguageModels:
         report = self.record(trace, loss_of, model())
         assert report.verdict == "pass", report.text
         assert reason in report.json["not_checked"]["backward"]
+
+    def test_recomputing_can_be_declined(self, trace):
+        assert "recompute" in self.record(trace, llama_loss, recompute=False).json["not_checked"]["backward"]
 
     def test_experts_pass_in_bf16_with_their_choices(self, trace):
         model = llama("mixtral", num_local_experts=4, experts_implementation="eager")

@@ -1,5 +1,7 @@
 """The Trainer of transformers, with accumulation 4 and unequal counts of labels."""
 
+from unittest import mock
+
 import accelerate
 import peft
 import pytest
@@ -20,6 +22,7 @@ def zero(stage):
     return dict.fromkeys(automatic, "auto") | {"bf16": {"enabled": "auto"}, "zero_optimization": sharding}
 
 
+RECORDING = {"steps": 3, "check": False}
 FRAMEWORKS = {
     "ddp": {},
     "fsdp": {"fsdp": True, "fsdp_config": {"version": 2}},
@@ -35,6 +38,7 @@ def pretrained(request, monkeypatch):
 
     if folder := request.config.getoption("pretrained"):
         monkeypatch.setattr(support, "llama", load)
+        monkeypatch.setitem(RECORDING, "steps", 1)
 
 
 def llama(**settings):
@@ -51,7 +55,12 @@ def lora():
 def record(trace, framework="ddp", model=llama, kind=Trainer, extra=None, resume=None, **settings):
     def run(rank):
         transformers.training_args.is_torch_bf16_gpu_available = lambda: True  # Which DeepSpeed's path asks.
-        defaults = {"max_steps": 3, "save_strategy": "no", "learning_rate": 0.001, "weight_decay": 0.1}
+        defaults = {
+            "max_steps": RECORDING["steps"],
+            "save_strategy": "no",
+            "learning_rate": 0.001,
+            "weight_decay": 0.1,
+        }
         arguments = transformers.TrainingArguments(
             trace.parent / "output",
             per_device_train_batch_size=2,
@@ -65,7 +74,7 @@ def record(trace, framework="ddp", model=llama, kind=Trainer, extra=None, resume
             arguments.distributed_state.distributed_type = accelerate.DistributedType.MULTI_GPU
         samples = [sample(index) | (extra or {}) for index in range(40)]  # The third update is short.
         trainer = kind(model(), arguments, train_dataset=samples)
-        lockstep.record_trainer(trace, trainer, check=False)
+        lockstep.record_trainer(trace, trainer, **RECORDING)
         trainer.train(resume)
 
     on_ranks(2, run)
@@ -145,6 +154,9 @@ def test_the_callback_has_the_report_when_training_ends(trace):
         )
         trainer = Trainer(llama(), arguments, train_dataset=[sample(index) for index in range(16)])
         recorder = lockstep.record_trainer(trace, trainer)
+        with mock.patch.object(trainer, "training_step", side_effect=KeyError), pytest.raises(KeyError):
+            trainer.train()
+        assert not trainer.model._forward_pre_hooks
         trainer.train()
         return recorder.report
 
