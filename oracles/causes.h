@@ -92,4 +92,9 @@ inline constexpr std::array kAll = {kDocumentsLeak,
                                     kZenFlowMean,
                                     kZenFlowStaleness};
 
+// Whether the optimizer receives a wrong gradient, and is itself right.
+constexpr bool is_of_gradient(std::string_view cause) {
+  return cause.starts_with("gradient-") || cause.starts_with("micro-batches-") || cause == kRanksLost;
+}
+
 }  // namespace lockstep::oracles::causes

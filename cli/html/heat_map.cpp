@@ -15,7 +15,7 @@ using Ramp = std::array<std::array<int, 3>, 5>;
 constexpr Ramp kHot = {{{16, 12, 48}, {92, 24, 120}, {190, 56, 110}, {248, 132, 84}, {253, 236, 170}}};
 constexpr Ramp kCalm = {{{12, 24, 52}, {24, 66, 122}, {44, 116, 176}, {112, 178, 214}, {214, 238, 246}}};
 constexpr int kLevels = 24;
-constexpr double kTallest = 300;  // Pixels.
+constexpr double kTallest = 384;  // Pixels.
 constexpr double kLabelHeight = 15;
 
 std::string colour(const Ramp& ramp, double share) {

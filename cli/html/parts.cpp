@@ -30,12 +30,12 @@ void add_finding_details(Node card, const Json::Value& finding) {
   if (!finding["rank"].isNull()) place.text(", rank " + number(finding["rank"]));
   if (!finding["micro_batch"].isNull()) place.text(", micro-batch " + number(finding["micro_batch"]));
   const Json::Value& shards = finding["shards"];
+  const Node owners = place.add("span", "line");
   for (Json::ArrayIndex i = 0; i < std::min(shards.size(), kMostShards); ++i) {
-    place.text(fmt::format("{} [{}, {}) on rank {}", i == 0 ? "; elements" : ",",
-                           shards[i]["begin"].asInt64(), shards[i]["end"].asInt64(),
-                           shards[i]["rank"].asInt()));
+    owners.text(fmt::format("{} [{}, {}) on rank {}", i == 0 ? "Elements" : ",", shards[i]["begin"].asInt64(),
+                            shards[i]["end"].asInt64(), shards[i]["rank"].asInt()));
   }
-  if (shards.size() > kMostShards) place.text(fmt::format(", and {} more", shards.size() - kMostShards));
+  if (shards.size() > kMostShards) owners.text(fmt::format(", and {} more", shards.size() - kMostShards));
   const Node tiles = card.add("div", "tiles");
   add_tile(tiles, "relative error", number(finding["error"]), "fail");
   add_tile(tiles, "what rounding explains", number(finding["bound"]));

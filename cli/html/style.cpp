@@ -31,6 +31,7 @@ h3 { font-size: 13px; font-weight: 600 }
 section { background: var(--card); border: 1px solid var(--line); border-radius: 12px; padding: 18px 20px;
   display: grid; gap: 12px; align-content: start; grid-template-columns: minmax(0, 1fr) }
 .caption, .dim { color: var(--dim); font-size: 13px }
+.line { display: block }
 section .caption { margin-top: -8px }
 .pair, .charts, .tiles, .checks { display: grid; gap: 16px }
 .pair { grid-template-columns: repeat(auto-fit, minmax(min(100%, 400px), 1fr)) }

@@ -7,6 +7,7 @@
 #include "cli/html/charts.h"
 #include "cli/html/parts.h"
 #include "common/json.h"
+#include "oracles/causes.h"
 #include "oracles/report.h"
 
 namespace lockstep::cli::html {
@@ -35,6 +36,13 @@ std::string_view check_of(const std::string& quantity) {
                                                                        {"loss_scale", "loss-scale"}};
   const auto found = kChecks.find(quantity);
   return found == kChecks.end() ? "update" : found->second;
+}
+
+// Without reduced_grad, a wrong reduction shows only in what follows from it.
+bool counts_against(const Json::Value& finding, std::string_view check) {
+  const std::string_view own = check_of(finding["quantity"].asString());
+  return own == check || (check == "reduction" && own != "backward" &&
+                          oracles::causes::is_of_gradient(finding["cause"].asString()));
 }
 
 void add_diagnosis(Node parent, const Json::Value& report, const Json::Value& figures) {
@@ -66,9 +74,9 @@ void add_diagnosis(Node parent, const Json::Value& report, const Json::Value& fi
     if (findings.size() > 1)
       entry.add("p", "dim",
                 fmt::format("And {} like it.", oracles::counted(std::ssize(findings) - 1, "more finding")));
+    if (by_cause.size() == 1 && report["steps"].asInt64() > 1)
+      draw_quantity(card, figures, shown["quantity"].asString());
   }
-  if (by_cause.size() == 1 && report["steps"].asInt64() > 1)
-    draw_quantity(card.add("div", "charts"), figures, report["findings"][0]["quantity"].asString());
   if (by_cause.size() > kMostCauses)
     card.add("p", "dim", fmt::format("And {} more; see --json.", by_cause.size() - kMostCauses));
 }
@@ -79,9 +87,8 @@ void add_coverage(Node parent, const Json::Value& report) {
   for (const bool made : {true, false}) {
     for (const std::string_view name : oracles::kCheckNames) {
       const Json::Value& gap = report["not_checked"][std::string(name)];
-      const auto failures =
-          std::count_if(report["findings"].begin(), report["findings"].end(),
-                        [&](const Json::Value& f) { return check_of(f["quantity"].asString()) == name; });
+      const auto failures = std::count_if(report["findings"].begin(), report["findings"].end(),
+                                          [&](const Json::Value& f) { return counts_against(f, name); });
       if (made != (gap.isNull() || failures > 0)) continue;
       if (failures > 0) {
         add_check(checks, name, "fail", oracles::counted(failures, "finding"));

@@ -16,9 +16,6 @@ using namespace causes;
 constexpr std::array kOfTheSplit = {kMicroBatchesLost,   kMicroBatchesUnweighted, kRanksLost,
                                     kGradientNotReduced, kClipByLocalNorm,        kMuonPartlyReduced,
                                     kMuonPerMicroBatch};
-constexpr std::array kOfTheGradient = {kMicroBatchesLost,   kMicroBatchesUnweighted, kRanksLost,
-                                       kGradientNotReduced, kGradientScaled,         kGradientStale,
-                                       kGradientNotCleared};
 constexpr std::array kOfTheReportedNorm = {kNormAfterOrthogonalisation, kNormAfterClipping, kNormMisreported};
 constexpr std::array kOfAResume = {kStateLost, kCounterOffset, kScheduleOffset};
 
@@ -86,7 +83,7 @@ std::string account_of(const Finding& finding) {
 
 void add_difference(const Side& side, Finding finding, bool other_is_right, Result& result) {
   const bool of_gradient =
-      is_of_model(finding) || finding.quantity == update::kReduction || among(kOfTheGradient, finding.cause);
+      is_of_model(finding) || finding.quantity == update::kReduction || is_of_gradient(finding.cause);
   const auto known =
       std::find_if(result.differences.begin(), result.differences.end(), [&](const Difference& d) {
         return d.run == side.label && (d.finding.cause == finding.cause || finding.cause.empty());
