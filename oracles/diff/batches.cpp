@@ -5,6 +5,7 @@
 #include <boost/container_hash/hash.hpp>
 #include <map>
 #include <set>
+#include <tuple>
 
 namespace lockstep::oracles::diff {
 namespace {
@@ -15,7 +16,9 @@ constexpr const char* kNoTokens = "a trace holds no input_ids and labels";
 
 // One document with at least one label. It is known by all that its loss depends on.
 struct Sample {
-  auto operator<=>(const Sample&) const = default;
+  bool operator<(const Sample& other) const {
+    return std::tie(hash, label_weight, rank) < std::tie(other.hash, other.label_weight, other.rank);
+  }
 
   size_t hash = 0;
   double label_weight = 0;  // Of each of its labels in the update's loss.

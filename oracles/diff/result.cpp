@@ -75,7 +75,7 @@ std::string summary(const Result& result) {
     return fmt::format("the runs first differ in {}, at step {}", in_words(name_of(first.stage)),
                        first.finding.step);
   }
-  const std::string resume = result.resumed.empty() ? "" : result.resumed + " resumes the other run's state";
+  std::string resume = result.resumed.empty() ? "" : result.resumed + " resumes the other run's state";
   if (result.step == 0) return resume;
   return fmt::format("{}{}the runs agree {} over {}", resume, resume.empty() ? "" : ", and ",
                      result.detectable_error == 0.0 ? "exactly" : "within rounding",
