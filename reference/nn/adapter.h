@@ -19,7 +19,7 @@ class Adapter {
     const Matrix<T> a = narrowed(x, round);
     const Matrix<T> b =
         round(times_transposed<T>(a, *pass_.weights.get(layout_.up), pass_.threads), a.cols());
-    return round(base + round(b * static_cast<T>(layout_.scaling)));
+    return join(std::move(base), round(b * static_cast<T>(layout_.scaling)), round);
   }
 
   // db = scaling dy,  da = db B,  dB += db' a,  dA += da' x,  dx = d_base + da A
@@ -30,7 +30,8 @@ class Adapter {
     const Matrix<T> da = round(times<T>(db, *pass_.weights.get(layout_.up), pass_.threads), db.cols());
     accumulate(layout_.up, db, narrowed(x, round), d_up_);
     accumulate(layout_.down, da, x, d_down_);
-    return round(d_base + round(times<T>(da, *pass_.weights.get(layout_.down), pass_.threads), da.cols()));
+    return join(std::move(d_base),
+                round(times<T>(da, *pass_.weights.get(layout_.down), pass_.threads), da.cols()), round);
   }
 
   // The sums of all calls of backward, which are zero if there was none.
@@ -41,6 +42,13 @@ class Adapter {
   }
 
  private:
+  // A trainer rounds the sum on the grid that the base already lies on, so a branch under half a spacing is
+  // lost every time. That weakens a young adapter as a whole, which independent errors would not.
+  static Matrix<T> join(Matrix<T> base, const Matrix<T>& branch, Rounding<T>& round) {
+    Rounding<T> same_grid = round;
+    return round(same_grid(std::move(base)) + branch);
+  }
+
   Matrix<T> narrowed(const Matrix<T>& x, Rounding<T>& round) const {
     return round(times_transposed<T>(x, *pass_.weights.get(layout_.down), pass_.threads), x.cols());
   }
