@@ -196,6 +196,23 @@ TEST(Model, MasksPositionsAndDocumentsHaveTheGradientOfFiniteDifferences) {
   expect_gradients_match_differences(problem);
 }
 
+// The bias keeps the base's output near 8, where bf16's spacing is at least 1/32.
+TEST(Model, AReplayLosesAnAdaptersBranchOfUnderHalfASpacing) {
+  ModelSpec spec = small_model();
+  spec.qkv_bias = true;
+  spec.adapters = {{"model.layers.0.self_attn.v_proj", 0, 1}};
+  Problem problem(spec, 4, 50);
+  const std::vector<ParameterSpec> parameters = spec.parameters();
+  const ParameterSpec bias = {"model.layers.0.self_attn.v_proj.bias", {8}};
+  problem.weights.at(std::find(parameters.begin(), parameters.end(), bias) - parameters.begin()).assign(8, 8);
+  const auto losses_at = [&](double scaling) {
+    problem.spec.adapters[0].scaling = scaling;
+    return solve<float>(problem, {}, PassNoise{DType::kBF16, 1}).pass.token_losses;
+  };
+  EXPECT_EQ(losses_at(0.003), losses_at(0));
+  EXPECT_NE(losses_at(1), losses_at(0));
+}
+
 // The rows are longer than a block of queries.
 TEST(Model, PackedOrPaddedDocumentsHaveTheLossesThatTheyHaveAlone) {
   constexpr int64_t kFirst = 70;
