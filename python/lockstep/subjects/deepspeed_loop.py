@@ -25,6 +25,7 @@ def start_engine(case: Case) -> Any:
         get_accelerator().is_fp16_supported = lambda: True
     model = build_model(case, DTYPES[case.asked("types.compute")])
     if case.setting("trainer.sharded_init"):
+        deepspeed.init_distributed()
         deepspeed.zero.Init(module=model, config_dict_or_path=copy.deepcopy(case.config))
     named = dict(model.named_parameters())
     trained: list[Any] = [named[name] for group in case.groups for name in group["parameters"]]

@@ -5,7 +5,6 @@ import functools
 import importlib
 import logging
 import os
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -25,9 +24,6 @@ class Framework:
     features: Features
     adapt: Callable[[Case], str | None]  # Completes a case's config, or says why it cannot be expressed.
     prepare: Callable[[], None] = lambda: None
-    late_refusal: re.Pattern[str] = re.compile(
-        r"not (yet |currently )?supported|unsupported|incompatible", re.I
-    )
 
 
 def _drawn(names: str) -> Features:
@@ -73,6 +69,9 @@ _FOR_TORCH: Features = {
 
 _DDP: Features = {
     **_FOR_TORCH,
+    "checkpointing": _own("trainer.recompute", "~off:10 plain:1", _HAS_LAYERS),
+    # DDP documents that it cannot search for unused parameters then.
+    "reentrant": _switch("trainer.recompute", "checkpointing=off,unused=none", odds=10, to="reentrant"),
     "style": _own("trainer.style", "~always_sync:1 no_sync:2", _ACCUMULATES),
     "bucket": _own("ddp.bucket_cap_mb", "~one:2 small=0.0001,0.0005,0.00001:3"),
     "bucket_views": _switch("ddp.gradient_as_bucket_view", odds=1),
@@ -105,12 +104,16 @@ _FSDP2: Features = {
 _ZERO = "zero_optimization."
 _DEEPSPEED: Features = {
     **_FOR_ALL,
-    **_drawn("reduction stage overlap reduce_scatter reduce_bucket round_robin persistence prefetch masters"),
+    **_drawn("stage overlap reduce_scatter round_robin persistence prefetch masters"),
     **_drawn("hysteresis consecutive ns_method scheduler warmup ramp floor total_steps batch_keys"),
     **_drawn("offload weight_offload"),
     "nesterov": {"needs": "optimizer=SGD,momentum=0.5-0.95"},
     "bias_correction": {"needs": "optimizer=AdamW|Adam"},
     "state_type": {"needs": "masters=narrow"},
+    # The next three keep clear of what the newest release refuses.
+    "bucket": _own(_ZERO + "reduce_bucket_size", "~one:4 alone=1:1 many=33,70,120,auto:4 few=200,300:2"),
+    "summed": _switch("gradient_allreduce_op", "stage=0|1|2", odds=12, to="sum"),
+    "muon_scatter": _own(_ZERO + "reduce_scatter", "false:1", "stage=3,optimizer=Muon"),
     "wide_sums": _switch("data_types.grad_accum_dtype", "precision=bf16|fp16,stage=1|2|3", odds=2, to="fp32"),
     "gather_size": _own(_ZERO + "allgather_bucket_size", "~one:4 several=2,38,100:2", "stage=1|2"),
     "contiguous": _switch(_ZERO + "contiguous_gradients", "stage=1|2|3", to="false"),

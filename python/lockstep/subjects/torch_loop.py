@@ -59,6 +59,10 @@ def shard(case: Case, model: Any) -> Any:
         units += [model.model.embed_tokens, [model.model.norm, model.lm_head]]
     for unit in [*units, model]:
         fully_shard(unit, **options)
+    if case.setting("trainer.spare_use") == "first_rank" and hasattr(
+        model, "set_reduce_scatter_unused_params"
+    ):
+        model.set_reduce_scatter_unused_params(True)
     for unit in [module for module in model.modules() if hasattr(module, "unshard")]:
         if case.setting("fsdp2.reduction") == "forced_sum":
             unit.set_force_sum_reduction_for_comms(True)
@@ -66,6 +70,7 @@ def shard(case: Case, model: Any) -> Any:
             unit.set_gradient_divide_factor(case.asked("world_size"))
         if case.setting("gradient_allreduce_op") == "sum":
             unit.set_gradient_divide_factor(1)
+            unit.set_force_sum_reduction_for_comms(DEVICE == "cpu")  # gloo has no scaled sum.
     return model
 
 

@@ -17,6 +17,8 @@ from lockstep.subjects.pool import place_of
 from lockstep.subjects.protocol import Answer
 
 _INSIDE = re.compile(r".*?/((?:deepspeed|torch)/.*)")
+# Limits that a framework states only once training has begun.
+_LATE_REFUSAL = re.compile(r"supported only|does not have a sharding strategy|Cannot use .* with Gloo")
 _REFUSALS = (ValueError, AssertionError, NotImplementedError, RuntimeError)
 
 
@@ -66,7 +68,7 @@ def train(name: str, folder: Path) -> Answer:
     except Exception as error:
         if "loss scale already at minimum" in str(error):
             return {"result": "unchecked", "message": "gradients overflow at the smallest loss scale"}
-        if _is_deliberate(error) and framework.late_refusal.search(str(error)):
+        if _LATE_REFUSAL.search(str(error)):
             return {"result": "refused", "message": str(error)}
         return _crash(error)
     if case.setting("trainer.spare_use") and dist.get_rank() == 0:
