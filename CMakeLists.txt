@@ -23,7 +23,8 @@ find_package(Eigen3 3.4 REQUIRED NO_MODULE)
 find_package(OpenMP REQUIRED)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 12.3)
   # Its own AVX-512 headers trip these warnings (GCC bug 105593).
-  target_compile_options(Eigen3::Eigen INTERFACE -Wno-uninitialized -Wno-maybe-uninitialized)
+  set(GCC_105593_OPTIONS -Wno-uninitialized -Wno-maybe-uninitialized)
+  target_compile_options(Eigen3::Eigen INTERFACE ${GCC_105593_OPTIONS})
 endif()
 
 include(cmake/component.cmake)

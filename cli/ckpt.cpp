@@ -3,7 +3,7 @@
 #include <CLI/CLI.hpp>
 #include <sstream>
 
-#include "cli/command.h"
+#include "cli/export.h"
 #include "common/checkpoint/disk.h"
 #include "common/checkpoint/prune.h"
 #include "common/checkpoint/words.h"
@@ -217,12 +217,12 @@ Command add_prune(CLI::App& ckpt, const std::shared_ptr<CkptOptions>& options) {
 }  // namespace
 
 Command add_ckpt(CLI::App& app) {
-  CLI::App* ckpt =
-      app.add_subcommand("ckpt", "Read the names of checkpoints, and list and prune their folders");
+  CLI::App* ckpt = app.add_subcommand(
+      "ckpt", "Read the names of checkpoints, list and prune their folders, and export a model");
   ckpt->require_subcommand(1);
   const auto options = std::make_shared<CkptOptions>();
   const std::vector<Command> actions = {add_parse(*ckpt, options), add_list(*ckpt, options),
-                                        add_prune(*ckpt, options)};
+                                        add_prune(*ckpt, options), add_export(*ckpt)};
   for (const Command& action : actions) {
     action.parser->add_flag("--json")->description("Print one JSON object on standard output");
   }

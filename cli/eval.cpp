@@ -13,7 +13,7 @@ Outcome summarise(const properties::Run& run, const engine::JobResult& result) {
   double loss_sum = 0;
   double labels = 0;
   for (const engine::StepResult& step : result.steps) {
-    if (step.labels > 0) loss_sum += step.loss * step.labels;
+    loss_sum += step.loss_sum;
     labels += step.labels;
   }
   const int64_t samples = run.setup().evaluated_samples.value();

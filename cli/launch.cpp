@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "cli/spawn.h"
+#include "cli/stop.h"
 #include "engine/backends/cpu_backend.h"
 #include "engine/backends/cuda_backend.h"
 #include "properties/fit.h"
@@ -75,21 +76,19 @@ Case case_in_world(RunOptions options, const engine::MpiWorld& world) {
 
 class Launch {
  public:
-  Launch(const RunOptions& options, bool records) : options_(options), records_(records) {}
+  Launch(RunOptions options, bool records) : options_(std::move(options)), records_(records) {}
 
   Outcome run(const Prepare& prepare) {
-    std::optional<Outcome> refusal;
+    if (options_.find_checkpoint && !spawner_) {
+      std::string found;
+      if (auto refusal = on_all_ranks([&] { found = world_.rank() == 0 ? options_.find_checkpoint() : ""; }))
+        return *refusal;
+      found = world_.from_root(found);
+      if (!found.empty()) options_.checkpoint = found;
+    }
     Work work;
-    try {
-      work = get_ready(prepare);
-    } catch (const std::exception&) {
-      refusal = outcome_of_current_exception();
-    }
-    if (const std::optional<int> first = world_.first_rank_where(refusal.has_value())) {
-      return finish(world_.rank() == *first ? refusal : std::nullopt);
-    }
-    if (spec().backend != Backend::kSim && spec().shape.ranks > world_.size())
-      return spawn_ranks(spec(), own_arguments());
+    if (auto refusal = on_all_ranks([&] { work = get_ready(prepare); })) return *refusal;
+    if (spawns()) return spawn_ranks(spec(), own_arguments(), options_.stops_on_request);
 
     Outcome outcome;
     try {
@@ -104,6 +103,21 @@ class Launch {
 
  private:
   const Case& spec() const { return run_.value().spec(); }
+
+  bool spawns() const { return spec().backend != Backend::kSim && spec().shape.ranks > world_.size(); }
+
+  // Ends the job if `part` throws on any rank.
+  std::optional<Outcome> on_all_ranks(const std::function<void()>& part) const {
+    std::optional<Outcome> refusal;
+    try {
+      part();
+    } catch (const std::exception&) {
+      refusal = outcome_of_current_exception();
+    }
+    const std::optional<int> first = world_.first_rank_where(refusal.has_value());
+    if (!first) return std::nullopt;
+    return finish(world_.rank() == *first ? refusal : std::nullopt);
+  }
 
   int machine_threads() const { return options_.threads.value_or(omp_get_max_threads()); }
 
@@ -121,7 +135,8 @@ class Launch {
       require_memory(run, local_ranks, records_ && root);
       if (root) print_notes(run);
     }
-    return prepare({run, root, machine_threads()});
+    return prepare({run, root && !spawns(), machine_threads(),
+                    [this] { return stop_requested() || (spawner_ && spawner_->stop_requested()); }});
   }
 
   properties::Runner runner() {
@@ -159,7 +174,7 @@ class Launch {
     return outcome;
   }
 
-  const RunOptions& options_;
+  RunOptions options_;
   bool records_;
   const std::optional<Spawner> spawner_ = Spawner::find();
   const engine::MpiWorld world_;
@@ -170,6 +185,7 @@ class Launch {
 }  // namespace
 
 Outcome launch(const RunOptions& options, bool records, const Prepare& prepare) {
+  if (options.stops_on_request) catch_stop_signals();
   return Launch(options, records).run(prepare);
 }
 
@@ -177,7 +193,7 @@ std::string loss_scale_error(const engine::JobResult& result) {
   return fmt::format(
       "step {} overflowed at loss scale {}, which is fp16.min_loss_scale, so the run cannot go on; use bf16, "
       "or lower the learning rate",
-      result.steps.size() - 1, result.steps.back().loss_scale);
+      result.steps_done() - 1, result.steps.back().loss_scale);
 }
 
 }  // namespace lockstep::cli

@@ -10,8 +10,9 @@ namespace lockstep::cli {
 
 struct Site {
   const properties::Run& run;
-  bool root;    // Whether this process reports.
+  bool root;    // Whether this process runs rank 0.
   int threads;  // All of this machine's, for what rank 0 does while the others wait.
+  std::function<bool()> stop_requested;
 };
 
 // A command in two parts. Preparing may refuse, and is over on all ranks before any starts to train.

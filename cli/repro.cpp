@@ -26,7 +26,7 @@ Json::Value entry(const Bug& bug) {
   json["name"] = std::string(bug.name);
   json["url"] = std::string(bug.url);
   json["fault"] = std::string(bug.fault);
-  if (!bug.caveat.empty()) json[bug.plant != nullptr ? "analogue" : "needs"] = std::string(bug.caveat);
+  if (!bug.caveat.empty()) json["analogue"] = std::string(bug.caveat);
   return json;
 }
 
@@ -41,11 +41,6 @@ Outcome list() {
   for (const Bug& bug : properties::bugs()) {
     outcome.text += introduce(bug);
     outcome.json["bugs"].append(entry(bug));
-  }
-  outcome.text += "\nNot covered:\n";
-  for (const Bug& bug : properties::uncovered_bugs()) {
-    outcome.text += fmt::format("{:<41} needs {}\n", bug.name, bug.caveat);
-    outcome.json["not_covered"].append(entry(bug));
   }
   return outcome;
 }
@@ -82,11 +77,6 @@ Outcome reproduce(std::span<const Bug> bugs, const ReproOptions& options) {
     }
     outcome.text +=
         fmt::format("{:<{}} {}\n", std::string(bug.name) + ":", options.all ? 36 : 0, summary(result));
-  }
-  if (options.all) {
-    for (const Bug& bug : properties::uncovered_bugs()) outcome.json["not_covered"].append(entry(bug));
-    outcome.text += fmt::format("{} more reported bugs are not covered; see --list\n",
-                                properties::uncovered_bugs().size());
   }
   outcome.junit = to_junit("lockstep repro", tests);
   return outcome;

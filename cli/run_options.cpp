@@ -57,6 +57,13 @@ void add_run_options(CLI::App& parser, RunOptions& options) {
       ->check(CLI::Range(1, 1024));
 }
 
+void add_checkpoint_option(CLI::App& parser, RunOptions& options) {
+  parser
+      .add_option("--resume-from", options.checkpoint,
+                  "Go on from this checkpoint; --steps counts those before it too")
+      ->type_name("DIR");
+}
+
 void add_samples_option(CLI::App& parser, RunOptions& options) {
   parser
       .add_option("--samples", options.samples,
@@ -89,6 +96,7 @@ Case make_case(const RunOptions& options) {
     run.backend = static_cast<Backend>(found - kBackendNames.begin());
   }
   if (!options.data.empty()) run.data = options.data;
+  if (!options.checkpoint.empty()) run.checkpoint = options.checkpoint;
   run.shape.ranks = options.ranks.value_or(run.shape.ranks);
   run.shape.steps = options.steps.value_or(run.shape.steps);
   run.sample_length = options.sample_length.value_or(run.sample_length);

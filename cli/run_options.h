@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -33,6 +34,12 @@ struct RunOptions {
   bool share_gpu = false;
   bool forward_only = false;
   std::optional<int64_t> samples;
+
+  std::string checkpoint;
+  // Optional. One process of the job calls it first of all, and a result that is not empty replaces
+  // `checkpoint`.
+  std::function<std::string()> find_checkpoint;
+  bool stops_on_request = false;  // Rather than die of SIGTERM.
 };
 
 // The options that decide shapes and memory.
@@ -40,6 +47,8 @@ void add_shape_options(CLI::App& parser, RunOptions& options);
 void add_share_gpu_option(CLI::App& parser, RunOptions& options);
 // Those, and all the others.
 void add_run_options(CLI::App& parser, RunOptions& options);
+// --resume-from.
+void add_checkpoint_option(CLI::App& parser, RunOptions& options);
 // --samples, for a forward-only run.
 void add_samples_option(CLI::App& parser, RunOptions& options);
 

@@ -11,6 +11,7 @@
 #include <sstream>
 #include <vector>
 
+#include "cli/stop.h"
 #include "common/error.h"
 #include "common/json.h"
 #include "common/temp_folder.h"
@@ -21,6 +22,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* kFolderVariable = "LOCKSTEP_JOB_DIR";
+constexpr const char* kStopMarker = "stop";
 
 // A rank that is killed cannot say so, and mpirun says it only among pages of advice. So a shell waits beside
 // each rank and notes its status. The shells of ranks that mpirun then ends are ended with them.
@@ -42,8 +44,8 @@ std::vector<std::string> mpirun_command(const fs::path& mpirun, int ranks,
   return command;
 }
 
-// Returns the wait status.
-int run_to_end(std::vector<std::string> command) {
+// Returns the wait status. A `sheltered` command does not get the signals that go to this process's group.
+int run_to_end(std::vector<std::string> command, bool sheltered) {
   std::vector<char*> argv(command.size() + 1);
   for (size_t i = 0; i < command.size(); ++i) argv[i] = command[i].data();
   const pid_t child = fork();
@@ -51,6 +53,7 @@ int run_to_end(std::vector<std::string> command) {
   if (child == 0) {
     prctl(PR_SET_PDEATHSIG, SIGTERM);    // The ranks must not outlive this process.
     dup2(STDERR_FILENO, STDOUT_FILENO);  // Standard output is for the result alone.
+    if (sheltered) setpgid(0, 0);
     execv(argv[0], argv.data());
     _exit(127);
   }
@@ -102,7 +105,7 @@ std::vector<std::string> own_arguments() {
   return arguments;
 }
 
-Outcome spawn_ranks(const Case& run, const std::vector<std::string>& arguments) {
+Outcome spawn_ranks(const Case& run, const std::vector<std::string>& arguments, bool relays_stop) {
   const int ranks = run.shape.ranks;
   if (ranks > kMaxSpawnedRanks) {
     throw InputError(
@@ -116,7 +119,8 @@ Outcome spawn_ranks(const Case& run, const std::vector<std::string>& arguments) 
   const TempFolder folder;
   write_text_file(folder.path() / "case.json", to_json_text(to_json(run)));
   setenv(kFolderVariable, folder.path().c_str(), /*overwrite=*/1);
-  const int status = run_to_end(mpirun_command(*mpirun, ranks, arguments));
+  if (relays_stop) relay_stop_to(folder.path() / kStopMarker);
+  const int status = run_to_end(mpirun_command(*mpirun, ranks, arguments), /*sheltered=*/relays_stop);
 
   for (const auto source : {handed_over, death_of}) {
     for (int rank = 0; rank < ranks; ++rank) {
@@ -136,6 +140,8 @@ std::optional<Spawner> Spawner::find() {
 Case Spawner::read_case() const {
   return parse_case(read_json_file(folder_ / "case.json"), folder_ / "case.json");
 }
+
+bool Spawner::stop_requested() const { return fs::exists(folder_ / kStopMarker); }
 
 void Spawner::hand_over(int rank, const Outcome& outcome) const {
   Json::Value json;

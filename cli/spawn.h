@@ -14,8 +14,9 @@ namespace lockstep::cli {
 inline constexpr int kMaxSpawnedRanks = 256;
 
 // Returns the job's one outcome: rank 0's, or that of the rank that failed. The ranks run lockstep with
-// `arguments`, but take what to run from `run`.
-Outcome spawn_ranks(const Case& run, const std::vector<std::string>& arguments);
+// `arguments`, but take what to run from `run`. With `relays_stop`, they learn of this process's
+// stop_requested().
+Outcome spawn_ranks(const Case& run, const std::vector<std::string>& arguments, bool relays_stop = false);
 
 // This process's own, without the program's name.
 std::vector<std::string> own_arguments();
@@ -28,6 +29,7 @@ class Spawner {
 
   // Ranks take the case from here, since the user's files may have been pipes.
   Case read_case() const;
+  bool stop_requested() const;
   void hand_over(int rank, const Outcome& outcome) const;
 
  private:

@@ -99,6 +99,7 @@ Command add_verify(CLI::App& app) {
   parser->add_flag("--forward-only", options->run.forward_only,
                    "Verify what `eval` runs, in place of training");
   add_samples_option(*parser, options->run);
+  add_checkpoint_option(*parser, options->run);
   add_judging_options(*parser, options->verifier);
   parser->add_option("--save-trace", options->trace_dir, "Save the steps in this new folder, for `check`")
       ->type_name("DIR");

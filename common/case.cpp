@@ -5,10 +5,31 @@
 #include <algorithm>
 
 #include "common/field.h"
+#include "common/json.h"
 
 namespace lockstep {
 
 namespace fs = std::filesystem;
+
+namespace {
+
+void require_known_keys(const Field& object, std::string_view kind,
+                        const std::vector<std::string_view>& known) {
+  for (const std::string& key : object.keys()) {
+    if (std::find(known.begin(), known.end(), key) == known.end())
+      object[key].refuse(fmt::format("is not a key of {}; those are {}", kind, fmt::join(known, ", ")));
+  }
+}
+
+Restart parse_restart(const Field& field) {
+  require_known_keys(field.object(), "a restart", {"step", "ranks", "set"});
+  Restart restart{.step = field["step"].integer(1, kMaxSteps)};
+  if (field["ranks"].present()) restart.ranks = static_cast<int>(field["ranks"].integer(1, kMaxRanks));
+  for (const Field& assignment : field["set"].items()) restart.overrides.push_back(assignment.text());
+  return restart;
+}
+
+}  // namespace
 
 Json::Value to_json(const Case& run) {
   Json::Value json;
@@ -25,6 +46,12 @@ Json::Value to_json(const Case& run) {
   if (run.forward_only) json["forward_only"] = true;
   if (run.samples) json["samples"] = *run.samples;
   json["seed"] = run.seed;
+  if (!run.checkpoint.empty()) json["checkpoint"] = fs::absolute(run.checkpoint).string();
+  if (run.restart) {
+    json["restart"]["step"] = run.restart->step;
+    if (run.restart->ranks) json["restart"]["ranks"] = *run.restart->ranks;
+    if (!run.restart->overrides.empty()) json["restart"]["set"] = to_json_list(run.restart->overrides);
+  }
   return json;
 }
 
@@ -39,13 +66,9 @@ Case parse_case(const Json::Value& json, const fs::path& file) {
     root["format"].refuse(
         fmt::format("is newer than {}, the newest that this release reads; upgrade lockstep", kCaseFormat));
   }
-  constexpr std::array<std::string_view, 13> kKeys = {
-      "format",  "model", "weights", "config", "ranks",        "steps",  "precision",
-      "backend", "data",  "seq_len", "seed",   "forward_only", "samples"};
-  for (const std::string& key : root.keys()) {
-    if (std::find(kKeys.begin(), kKeys.end(), key) != kKeys.end()) continue;
-    root[key].refuse(fmt::format("is not a key of a case; those are {}", fmt::join(kKeys, ", ")));
-  }
+  require_known_keys(root, "a case",
+                     {"format", "model", "weights", "config", "ranks", "steps", "precision", "backend",
+                      "data", "seq_len", "seed", "forward_only", "samples", "checkpoint", "restart"});
   const auto path_at = [&](std::string_view key) {
     return root[key].present() ? file.parent_path() / root[key].text() : fs::path();
   };
@@ -64,6 +87,8 @@ Case parse_case(const Json::Value& json, const fs::path& file) {
   if (run.samples && !run.forward_only)
     root["samples"].refuse("needs forward_only; training takes `steps` whole batches");
   run.seed = root["seed"].integer_or(0);
+  run.checkpoint = path_at("checkpoint");
+  if (root["restart"].present()) run.restart = parse_restart(root["restart"]);
   return run;
 }
 

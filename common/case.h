@@ -6,7 +6,10 @@
 #include <array>
 #include <cstdint>
 #include <filesystem>
+#include <optional>
+#include <string>
 #include <string_view>
+#include <vector>
 
 #include "common/config/config.h"
 #include "common/model_config.h"
@@ -20,6 +23,15 @@ inline constexpr int64_t kMaxSamples = int64_t{1} << 40;
 enum class Backend { kSim, kCpu, kCuda };
 inline constexpr std::array<std::string_view, 3> kBackendNames = {"sim", "cpu", "cuda"};
 
+// A run is saved, ended and resumed in mid-course.
+struct Restart {
+  int64_t step = 1;  // Updates attempted before the save.
+  std::optional<int> ranks;
+  std::vector<std::string> overrides;  // As for --set.
+
+  bool reshards() const { return ranks || !overrides.empty(); }
+};
+
 struct Case {
   ModelFiles model;
   ConfigFile config;
@@ -30,7 +42,9 @@ struct Case {
   bool forward_only = false;
   // How many a forward-only run takes. By default, `shape.steps` whole batches.
   std::optional<int64_t> samples;
-  uint64_t seed = 0;  // Of random weights, tokens and masks, and of `sim`'s schedule.
+  uint64_t seed = 0;                 // Of random weights, tokens and masks, and of `sim`'s schedule.
+  std::filesystem::path checkpoint;  // The run goes on from this one, up to `shape.steps` in all.
+  std::optional<Restart> restart;
 };
 
 // Paths are written in full.

@@ -166,8 +166,8 @@ Tensor SafetensorsFile::read_part(const std::string& key, int64_t begin, Shape s
   return tensor;
 }
 
-void write_safetensors(const std::filesystem::path& file,
-                       const std::unordered_map<std::string, Tensor>& tensors) {
+SafetensorsLayout lay_out_safetensors(const std::unordered_map<std::string, Tensor>& tensors,
+                                      std::string_view format) {
   // The widest types come first, so that every tensor is aligned.
   std::vector<std::pair<int64_t, std::string>> order;
   order.reserve(tensors.size());
@@ -175,7 +175,8 @@ void write_safetensors(const std::filesystem::path& file,
   std::sort(order.begin(), order.end());
 
   Json::Value header = Json::objectValue;
-  std::vector<std::string_view> pieces(2);
+  if (!format.empty()) header["__metadata__"]["format"] = std::string(format);
+  SafetensorsLayout layout;
   int64_t offset_bytes = 0;
   for (const auto& place : order) {
     const Tensor& tensor = tensors.at(place.second);
@@ -184,13 +185,23 @@ void write_safetensors(const std::filesystem::path& file,
     entry["shape"] = to_json_list(tensor.shape());
     entry["data_offsets"] = to_json_list(Shape{offset_bytes, offset_bytes + tensor.size_bytes()});
     offset_bytes += tensor.size_bytes();
-    pieces.emplace_back(reinterpret_cast<const char*>(tensor.data()), tensor.size_bytes());
+    layout.keys.push_back(place.second);
   }
   std::string text = to_json_text(header, /*indented=*/false);
   text.resize((text.size() + 7) / 8 * 8, ' ');
   const auto length = std::bit_cast<std::array<char, kLengthBytes>>(uint64_t{text.size()});
-  pieces[0] = {length.data(), length.size()};
-  pieces[1] = text;
+  layout.header = std::string(length.data(), length.size()) + text;
+  return layout;
+}
+
+void write_safetensors(const std::filesystem::path& file,
+                       const std::unordered_map<std::string, Tensor>& tensors, std::string_view format) {
+  const SafetensorsLayout layout = lay_out_safetensors(tensors, format);
+  std::vector<std::string_view> pieces = {layout.header};
+  for (const std::string& key : layout.keys) {
+    const Tensor& tensor = tensors.at(key);
+    pieces.emplace_back(reinterpret_cast<const char*>(tensor.data()), tensor.size_bytes());
+  }
   write_file(file, pieces);
 }
 

@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 #include <unordered_map>
+#include <vector>
 
 #include "common/tensor.h"
 
@@ -49,8 +50,18 @@ class SafetensorsFile {
   std::unordered_map<std::string, Entry> entries_;
 };
 
+// What precedes the data of a file of these tensors, and the order in which they follow it.
+struct SafetensorsLayout {
+  std::string header;
+  std::vector<std::string> keys;
+};
+
+// It reads types and shapes alone. `format` is the one piece of metadata, if it is not empty.
+SafetensorsLayout lay_out_safetensors(const std::unordered_map<std::string, Tensor>& tensors,
+                                      std::string_view format = {});
+
 // Equal tensors give equal bytes.
 void write_safetensors(const std::filesystem::path& file,
-                       const std::unordered_map<std::string, Tensor>& tensors);
+                       const std::unordered_map<std::string, Tensor>& tensors, std::string_view format = {});
 
 }  // namespace lockstep

@@ -3,6 +3,7 @@
 #include <sys/resource.h>
 
 #include <chrono>
+#include <type_traits>
 #include <utility>
 
 #include "engine/train/evaluator.h"
@@ -24,6 +25,51 @@ void collect_memory_use(const Device& device, Communicator& communicator, JobRes
   });
 }
 
+// What a training run does between its steps: validating and saving.
+class Interludes {
+ public:
+  Interludes(const Job& job, Trainer& trainer, Communicator& communicator)
+      : job_(job), trainer_(trainer), root_(communicator.rank() == 0) {
+    if (job.save_target != nullptr) saver_.emplace(*job.save_target, communicator);
+    if (!job.poll && job.save_interval == 0) return;
+    trainer.listen([this] {
+      Requests requests = job_.poll ? job_.poll() : Requests{};
+      requests.still_writing = saver_ && saver_->still_writing();
+      return requests;
+    });
+  }
+
+  void between_steps(int64_t steps_done, const Requests& requests) {
+    const auto due = [&](int64_t interval) { return interval > 0 && steps_done % interval == 0; };
+    if (saver_ && !requests.still_writing) saver_->commit();
+    const bool saves = saver_ && (requests.save || due(job_.save_interval));
+    if (job_.validation && (saves || due(job_.validation->interval))) validate(steps_done);
+    if (saves) saver_.value().save(trainer_, steps_done, /*awaited=*/false);
+  }
+
+  // A run that cannot go on is not saved, so that its last checkpoint stays one that can.
+  void at_end(const JobResult& result) {
+    const bool advanced = !result.steps.empty() && !result.loss_scale_exhausted;
+    if (advanced && job_.validation && !result.stopped) validate(result.steps_done());
+    if (!saver_) return;
+    if (advanced) saver_->save(trainer_, result.steps_done(), /*awaited=*/true);
+    trainer_.synchronize();
+    saver_->finish();
+  }
+
+ private:
+  void validate(int64_t steps_done) {
+    const Validation& validation = job_.validation.value();
+    const double loss = trainer_.validate(*validation.samples, validation.taken);
+    if (root_) validation.report(steps_done, loss);
+  }
+
+  const Job& job_;
+  Trainer& trainer_;
+  bool root_;
+  std::optional<Saver> saver_;
+};
+
 // Worker is Trainer or Evaluator.
 template <typename Worker>
 JobResult run_steps(const Job& job, Device& device, Communicator& communicator) {
@@ -38,7 +84,13 @@ JobResult run_steps(const Job& job, Device& device, Communicator& communicator) 
     ~Guard() { device.abandon(); }
   } guard{device};
   const bool root = rank.index == 0;
-  worker.load(job.weights);
+  std::optional<Interludes> interludes;
+  if constexpr (std::is_same_v<Worker, Trainer>) {
+    job.checkpoint == nullptr ? worker.load(job.weights) : worker.restore(*job.checkpoint);
+    interludes.emplace(job, worker, communicator);
+  } else {
+    worker.load(job.weights);
+  }
 
   Recording recording(rank, communicator);
   const auto snapshot = [&](bool with_optimizer_state) {
@@ -53,13 +105,16 @@ JobResult run_steps(const Job& job, Device& device, Communicator& communicator) 
     return Clock::now();
   };
 
-  JobResult result;
+  JobResult result{.first_step = job.first_step()};
   // Optimizer state starts as zeros, which a record leaves out.
-  MemorySnapshot before = job.on_record ? snapshot(/*with_optimizer_state=*/false) : MemorySnapshot(0);
+  MemorySnapshot before =
+      job.on_record ? snapshot(/*with_optimizer_state=*/job.checkpoint != nullptr) : MemorySnapshot(0);
   Clock::time_point warm;
   double stalled = 0;
-  for (int64_t step = 0; step < job.steps && !result.loss_scale_exhausted; ++step) {
-    if (step == kWarmUpSteps) warm = now_on_all_ranks();
+  for (int64_t step = result.first_step; step < job.steps && !result.loss_scale_exhausted && !result.stopped;
+       ++step) {
+    if (interludes && !result.steps.empty()) interludes->between_steps(step, result.steps.back().requests);
+    if (std::ssize(result.steps) == kWarmUpSteps) warm = now_on_all_ranks();
     const std::array<int64_t, 2> moved = rank.scheduler.transferred_bytes();
     StepResult& done =
         result.steps.emplace_back(worker.step(step, job.samples, job.on_record ? &recording : nullptr));
@@ -68,6 +123,7 @@ JobResult run_steps(const Job& job, Device& device, Communicator& communicator) 
     if (const std::optional<double> total = device.stall_seconds())
       done.stall_seconds = *total - std::exchange(stalled, *total);
     result.loss_scale_exhausted = worker.loss_scale_exhausted();
+    result.stopped = done.requests.stop && step + 1 < job.steps;
     if (root && job.on_step) job.on_step(step, result.steps.back());
     if (!job.on_record) continue;
     recording.deliver(before);
@@ -78,12 +134,12 @@ JobResult run_steps(const Job& job, Device& device, Communicator& communicator) 
   }
 
   const std::chrono::duration<double> elapsed = now_on_all_ranks() - warm;
-  if (const int64_t timed = std::ssize(result.steps) - kWarmUpSteps; timed > 0) {
-    const int64_t samples =
-        std::min(timed * plan.global_batch_size(),
-                 job.setup.evaluated_samples.value_or(INT64_MAX) - kWarmUpSteps * plan.global_batch_size());
+  if (std::ssize(result.steps) > kWarmUpSteps) {
+    const int64_t samples = job.setup.samples_of(result.steps_done() - 1).end -
+                            job.setup.samples_of(result.first_step + kWarmUpSteps).begin;
     result.tokens_per_second = static_cast<double>(samples * job.samples.length()) / elapsed.count();
   }
+  if (interludes) interludes->at_end(result);
   collect_memory_use(device, communicator, result);
   return result;
 }

@@ -319,6 +319,17 @@ void Verifier::check(const StepRecord& record) {
   s.add_invariants(step, diagnosis);
 }
 
+void Verifier::rearrange(const RunHeader& header) {
+  Run& run = state_->run;
+  run.header.world_size = header.world_size;
+  run.header.micro_batches = header.micro_batches;
+  run.header.deepspeed = header.deepspeed;
+  run.header.recipe.gradient_factor = header.recipe.gradient_factor;
+  const std::optional<Sharding> sharding = stated_sharding(run.header);
+  run.layout = sharding ? make_layout(run.header, *sharding) : Layout();
+  state_->diagnostician.forget();
+}
+
 std::vector<std::vector<double>> Verifier::rates() const { return state_->rates; }
 
 Report Verifier::finish() {

@@ -35,6 +35,9 @@ class Verifier {
   // Steps come in order, from 0.
   void check(const StepRecord& record);
 
+  // The steps to come are spread as this header says. Its recipe may differ in `gradient_factor` alone.
+  void rearrange(const RunHeader& header);
+
   // rates[group][step] of the steps checked so far: what the recipe asked for.
   std::vector<std::vector<double>> rates() const;
 

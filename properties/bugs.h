@@ -8,7 +8,7 @@
 
 #include "common/case.h"
 #include "common/checkpoint/number.h"
-#include "engine/train/rank.h"
+#include "engine/job.h"
 
 namespace lockstep::properties {
 
@@ -18,6 +18,7 @@ struct Seat {
   const Recipe& asked;  // What the user configured, which `setup.recipe` is unless the bug misreads it.
   engine::Device& device;
   engine::Communicator& communicator;
+  const engine::Job* job = nullptr;
 };
 
 using MetricReader = std::optional<checkpoint::Number> (*)(const std::string& name,
@@ -32,25 +33,25 @@ struct Plant {
   void (*misread)(Recipe&) = nullptr;
   // Stands in for the parser of checkpoints' names. Optional.
   MetricReader read_metric = nullptr;
+  // Stand in for the checkpoint's reader. Optional.
+  std::unique_ptr<Checkpoint> (*open_to_resume)(const std::filesystem::path&) = nullptr;
+  std::unique_ptr<Checkpoint> (*open_to_export)(const std::filesystem::path&) = nullptr;
 };
 
 struct Bug {
   std::string_view name;
   std::string_view url;  // Of its report.
   std::string_view fault;
-  // For a planted bug, how it departs from the report, if it is only an analogue. Otherwise, what the engine
-  // lacks for it.
+  // How it departs from the report, if it is only an analogue.
   std::string_view caveat;
   const Plant* plant = nullptr;
   // A small run that shows it: a case file's keys, over those that example_case() starts from.
   std::string_view example;
 };
 
-// The planted ones.
 std::span<const Bug> bugs();
-std::span<const Bug> uncovered_bugs();
 
-// Throws InputError for an unknown name, and UnavailableError for a bug that is not planted.
+// Throws InputError for an unknown name.
 const Bug& find_bug(std::string_view name);
 
 Case example_case(const Bug& bug);

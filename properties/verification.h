@@ -14,7 +14,7 @@ class Verification {
  public:
   struct Result {
     oracles::Report report;  // Meaningful in rank 0's process.
-    engine::JobResult job;
+    engine::JobResult job;   // With a restart, its steps are those of both legs.
   };
 
   // With a `trace_dir`, the steps are saved there too. Throws InputError for bad options.
@@ -26,7 +26,12 @@ class Verification {
   Result execute(const Runner& runner, const Observer& observer = {});
 
  private:
+  // Adds to `result` and to `findings_`.
+  void execute_with_restart(const Runner& runner, const Observer& judge, Result& result);
+
   const Run& run_;
+  int threads_;
+  std::vector<oracles::Finding> findings_;  // Of the restart itself.
   std::function<void(std::string_view)> progress_;
   oracles::Verifier verifier_;
   std::optional<TraceWriter> writer_;

@@ -176,8 +176,6 @@ void add_repro(Node page, const Json::Value& report, const Json::Value& figures)
     add_check(card, bug["name"].asString(), !bug.isMember("caught") ? "unchecked" : (shown ? "pass" : "fail"),
               remark + " " + bug["url"].asString());
   }
-  for (const Json::Value& bug : report["not_covered"])
-    add_check(card, bug["name"].asString(), "unchecked", "not covered: needs " + bug["needs"].asString());
 }
 
 }  // namespace lockstep::cli::html

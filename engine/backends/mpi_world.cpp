@@ -58,6 +58,15 @@ std::optional<int> MpiWorld::first_rank_where(bool condition) const {
   return first < size_ ? std::optional(first) : std::nullopt;
 }
 
+std::string MpiWorld::from_root(std::string text) const {
+  if (!joined_) return text;
+  int length = narrow<int>(text.size());
+  check_mpi(MPI_Bcast(&length, 1, MPI_INT, 0, MPI_COMM_WORLD));
+  text.resize(length);
+  check_mpi(MPI_Bcast(text.data(), length, MPI_CHAR, 0, MPI_COMM_WORLD));
+  return text;
+}
+
 void MpiWorld::finish() const {
   if (joined_) check_mpi(MPI_Finalize());
 }

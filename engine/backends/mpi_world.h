@@ -27,6 +27,8 @@ class MpiWorld {
 
   // The lowest rank that passed true, if any did. All ranks call it.
   std::optional<int> first_rank_where(bool condition) const;
+  // What rank 0 passed. All ranks call it.
+  std::string from_root(std::string text) const;
 
   // One of these ends a rank's part in the job: the first when all ranks do, the second when it must end
   // alone.

@@ -52,7 +52,8 @@ std::span<const Assignments> Transformer::assignments() const {
 }
 
 void Transformer::run(const MicroBatch& batch, const std::function<void(int)>& staged) {
-  weights_.expect(visits_);
+  const bool backward = staged != nullptr;
+  weights_.expect(std::span(visits_).first(backward ? visits_.size() : layers_.rank.table.head_unit() + 1));
   if (experts_) experts_->router().begin_micro_batch();
   embed(batch);
   for (int64_t layer = 0; layer < model_.layer_count; ++layer) {
@@ -64,8 +65,8 @@ void Transformer::run(const MicroBatch& batch, const std::function<void(int)>& s
       feed_forward_.forward(batch.layout, layer, middle_of(layer), input_of(layer + 1));
     }
   }
-  head(batch);
-  if (!layers_.trains()) return;
+  head(batch, backward);
+  if (!backward) return;
   staged(layers_.rank.table.head_unit());
   for (int64_t layer = model_.layer_count - 1; layer >= 0; --layer) {
     layer_backward(batch, layer);
@@ -85,13 +86,12 @@ void Transformer::embed(const MicroBatch& batch) {
 }
 
 // Each chunk goes forward and straight back, so only one chunk's logits ever exist.
-void Transformer::head(const MicroBatch& batch) {
+void Transformer::head(const MicroBatch& batch, bool backward) {
   Scheduler& scheduler = layers_.scheduler;
   layers_.enter(layers_.rank.table.head_unit());
   for (const Stretch& stretch : batch.layout.stretches) {
     const Rows in = layers_.inputs.read(input_of(model_.layer_count).of(stretch.rows));
-    const Rows d_in =
-        layers_.trains() ? layers_.d_residuals.write(layers_.d_residual.of(stretch.rows)) : Rows{};
+    const Rows d_in = backward ? layers_.d_residuals.write(layers_.d_residual.of(stretch.rows)) : Rows{};
     const Span targets = slice(batch.targets, stretch.rows);
     const Span losses = losses_.slice(1 + stretch.rows.begin, in.count);
     const int64_t chunks = parts_for(in.count, logits_.count);
@@ -104,7 +104,7 @@ void Transformer::head(const MicroBatch& batch) {
       keep_last_logits(batch, stretch, chunk, logits);
       scheduler.compute(CrossEntropy{logits.span, slice(targets, chunk), batch.label_count,
                                      slice(losses, chunk), d_logits.span, batch.scale});
-      if (!layers_.trains()) continue;
+      if (!backward) continue;
       layers_.linear_backward(kVocabulary, kNoBias, normed, d_logits, layers_.d_normed(chunk.size()));
       layers_.normalize_backward(kNorm, in.of(chunk), d_in.of(chunk), /*accumulate=*/false);
     }

@@ -18,7 +18,8 @@ class Transformer {
   Transformer(Rank& rank, WeightStore& weights, GradientStore* gradients);
 
   void upload_tables() { attention_.upload_tables(); }
-  // In training, calls `staged(unit)` as soon as each unit's gradients are in the staging buffer.
+  // Calls `staged(unit)` as soon as each unit's gradients are in the staging buffer. Without it, only goes
+  // forward.
   void run(const MicroBatch& batch, const std::function<void(int)>& staged = {});
 
   // By layer, of the latest micro-batch. Empty for a dense model.
@@ -29,7 +30,7 @@ class Transformer {
   const Rows& middle_of(int64_t layer) const { return middles_[layer % std::ssize(middles_)]; }
 
   void embed(const MicroBatch& batch);
-  void head(const MicroBatch& batch);
+  void head(const MicroBatch& batch, bool backward);
   void keep_last_logits(const MicroBatch& batch, const Stretch& stretch, Interval chunk, const Rows& logits);
   void layer_backward(const MicroBatch& batch, int64_t layer);
   void embed_backward(const MicroBatch& batch);

@@ -7,6 +7,8 @@
 namespace lockstep::engine {
 namespace {
 
+constexpr int64_t kRequestCount = 3;
+
 int64_t load_count(const ExpertSpec& experts) {
   return experts.layers.empty()
              ? 0
@@ -28,20 +30,19 @@ Batches::Batches(Rank& rank, int64_t squared_parts)
       targets_(rank.scheduler.allocate("tokens", DType::kI64, ids_.count)),
       label_count_(rank.scheduler.allocate("loss workspace", DType::kF64, 1)),
       loss_sums_(rank.scheduler.allocate("loss workspace", DType::kF64, plan_.micro_batches)),
-      totals_(
-          rank.scheduler.allocate("loss workspace", DType::kF64, 1 + squared_parts + std::ssize(loads_))) {}
+      totals_(rank.scheduler.allocate("loss workspace", DType::kF64,
+                                      1 + squared_parts + std::ssize(loads_) + kRequestCount)) {}
 
-std::vector<MicroBatch> Batches::upload(int64_t step, const SampleSource& samples, Recording* recording) {
+std::vector<MicroBatch> Batches::upload(Interval taken, const SampleSource& samples, Recording* recording) {
   const int64_t length = samples.length();
   const Team team = rank_.sequence_team();
   std::vector<int64_t> own_ids(ids_.count);
   std::vector<int64_t> own_targets(ids_.count, kIgnoredLabel);
   std::vector<MicroBatch> batches;
   for (int64_t index = 0; index < plan_.micro_batches; ++index) {
-    const int64_t first = step * plan_.global_batch_size() +
-                          (index * plan_.data_ranks() + rank_.index / team.size) * plan_.micro_batch_size;
-    const int64_t count = std::clamp<int64_t>(rank_.setup.evaluated_samples.value_or(INT64_MAX) - first, 0,
-                                              plan_.micro_batch_size);
+    const int64_t first =
+        taken.begin + (index * plan_.data_ranks() + rank_.index / team.size) * plan_.micro_batch_size;
+    const int64_t count = std::clamp<int64_t>(taken.end - first, 0, plan_.micro_batch_size);
     std::vector<int64_t> ids(count * length);
     std::vector<int64_t> labels(ids.size());
     std::vector<int64_t> targets(ids.size(), kIgnoredLabel);
@@ -114,12 +115,18 @@ StepResult Batches::finish(std::span<const MicroBatch> batches, std::span<const 
   scheduler.compute(Sum{loss_sums_, totals_.first(1)});
   for (int64_t i = 0; i < std::ssize(squared); ++i)
     scheduler.compute(Sum{squared[i], totals_.slice(1 + i, 1), /*squares=*/true});
-  if (!loads_.empty())
+  std::vector<double> tallies = loads_;
+  if (poll_) {
+    const Requests own = poll_();
+    for (const bool request : {own.stop, own.save, own.still_writing}) tallies.push_back(request ? 1 : 0);
+  }
+  const Span used = totals_.first(first_load + std::ssize(tallies));
+  if (!tallies.empty())
     scheduler.compute(
-        Upload{Tensor::from(loads_, {std::ssize(loads_)}), totals_.slice(first_load, std::ssize(loads_))});
-  scheduler.communicate(AllReduce{totals_});
+        Upload{Tensor::from(tallies, {std::ssize(tallies)}), slice(used, {first_load, used.count})});
+  scheduler.communicate(AllReduce{used});
   if (recording != nullptr) scheduler.communicate(AllReduce{loss_sums_, rank_.sequence_team()});
-  const Tensor totals = fetch(totals_);
+  const Tensor totals = fetch(used);
   const Tensor loss_sums = fetch(loss_sums_);
   StepResult result{.labels = labels_of_all_ranks()};
 
@@ -128,7 +135,13 @@ StepResult Batches::finish(std::span<const MicroBatch> batches, std::span<const 
     if (batches[index].labels > 0)
       recording->add(keys::loss(index), Tensor::scalar(sums[index] / batches[index].labels));
   }
-  const std::vector<double> total = totals.values();
+  std::vector<double> total = totals.values();
+  if (poll_) {
+    const auto requests = total.end() - kRequestCount;
+    result.requests = {requests[0] > 0, requests[1] > 0, requests[2] > 0};
+    total.erase(requests, total.end());
+  }
+  result.loss_sum = total[0];
   result.loss = total[0] / result.labels;
   result.grad_norm = std::sqrt(std::accumulate(total.begin() + 1, total.begin() + first_load, 0.0));
   if (loads_.empty()) return result;

@@ -12,13 +12,14 @@ Evaluator::Evaluator(Rank& rank)
 
 void Evaluator::load(const WeightSource& source) {
   transformer_.upload_tables();
-  weights_.load(source);
+  weights_.load(source, /*keeps_digits=*/false);
+  weights_.publish();
 }
 
 StepResult Evaluator::step(int64_t step, const SampleSource& samples, Recording* recording) {
   Scheduler& scheduler = rank_.scheduler;
   const int64_t vocabulary = rank_.setup.model.vocab_size;
-  std::vector<MicroBatch> batches = batches_.upload(step, samples, recording);
+  std::vector<MicroBatch> batches = batches_.upload(rank_.setup.samples_of(step), samples, recording);
   for (int64_t index = 0; index < std::ssize(batches); ++index) {
     MicroBatch& batch = batches[index];
     if (recording != nullptr) {

@@ -19,6 +19,7 @@ struct Setup {
         recipe(std::move(run_recipe)),
         plan(run_plan),
         sample_length(length),
+        batch_size(plan.global_batch_size()),
         evaluated_samples(evaluated),
         table(model, recipe, plan) {}
 
@@ -26,9 +27,16 @@ struct Setup {
   Recipe recipe;
   Plan plan;
   int64_t sample_length;
+  // Samples in an update. A resumed run keeps its own, which may leave the plan's last micro-batches short.
+  int64_t batch_size;
   // If set, the run only goes forward, over this many samples. The recipe then has no groups.
   std::optional<int64_t> evaluated_samples;
   TensorTable table;
+
+  Interval samples_of(int64_t step) const {
+    const int64_t end = evaluated_samples.value_or(INT64_MAX);
+    return {std::min(step * batch_size, end), std::min((step + 1) * batch_size, end)};
+  }
 };
 
 struct Rank {

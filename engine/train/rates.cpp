@@ -4,6 +4,8 @@
 #include <cmath>
 #include <numbers>
 
+#include "common/record.h"
+
 namespace lockstep::engine {
 
 double learning_rate(const Schedule& schedule, const ParameterGroup& group, int64_t applied_updates) {
@@ -30,6 +32,12 @@ double learning_rate(const Schedule& schedule, const ParameterGroup& group, int6
   }
   const double remaining = std::max(0.0, (static_cast<double>(schedule.total_steps) - step) / decay_steps);
   return blend(group.warmup_min_lr, group.warmup_max_lr, remaining);
+}
+
+std::vector<const char*> state_kinds(const ParameterGroup& group) {
+  if (is_adam(group)) return {keys::kExpAvg, keys::kExpAvgSq};
+  if (group.optimizer == Optimizer::kSgd && group.momentum == 0) return {};
+  return {keys::kMomentum};
 }
 
 AdamSettings adam_settings(const ParameterGroup& adam, double rate, double gradient_scale, int64_t update) {
@@ -63,6 +71,19 @@ void LossScaler::update(bool overflow) {
   if (grow) scale_ *= 2;
   if (grow || settings_.consecutive_hysteresis) overflows_left_ = settings_.hysteresis;
   ++clean_updates_;
+}
+
+void LossScaler::save(Counters& counters) const {
+  counters.loss_scale = scale_;
+  counters.overflows_left = overflows_left_;
+  counters.clean_updates = clean_updates_;
+}
+
+void LossScaler::restore(const Counters& counters) {
+  if (!settings_.dynamic) return;
+  scale_ = std::max(counters.loss_scale, settings_.minimum);
+  overflows_left_ = counters.overflows_left;
+  clean_updates_ = counters.clean_updates;
 }
 
 }  // namespace lockstep::engine

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "common/checkpoint/manifest.h"
 #include "common/recipe.h"
 #include "engine/device/kernels.h"
 
@@ -14,6 +15,9 @@ double learning_rate(const Schedule& schedule, const ParameterGroup& group, int6
 inline bool is_adam(const ParameterGroup& group) {
   return group.optimizer == Optimizer::kAdam || group.optimizer == Optimizer::kAdamW;
 }
+
+// The optimizer's state for each element, as traces name it.
+std::vector<const char*> state_kinds(const ParameterGroup& group);
 
 // For an element's `update`-th update, counted from 1.
 AdamSettings adam_settings(const ParameterGroup& adam, double rate, double gradient_scale, int64_t update);
@@ -27,6 +31,10 @@ class LossScaler {
   // Whether an overflow came that the scale was too low to back off from.
   bool exhausted() const { return exhausted_; }
   void update(bool overflow);
+
+  void save(Counters& counters) const;
+  // A fixed scale stays what the recipe says.
+  void restore(const Counters& counters);
 
  private:
   LossScaling settings_;

@@ -4,15 +4,6 @@
 #include "engine/train/rates.h"
 
 namespace lockstep::engine {
-namespace {
-
-std::vector<const char*> state_kinds(const ParameterGroup& group) {
-  if (is_adam(group)) return {keys::kExpAvg, keys::kExpAvgSq};
-  if (group.optimizer == Optimizer::kSgd && group.momentum == 0) return {};
-  return {keys::kMomentum};
-}
-
-}  // namespace
 
 ShardOptimizer::ShardOptimizer(Rank& rank, const WeightStore& weights, const Span& gradient)
     : rank_(rank), site_(rank, weights, gradient) {
@@ -30,6 +21,10 @@ ShardOptimizer::ShardOptimizer(Rank& rank, const WeightStore& weights, const Spa
   zenflow_.emplace(rank, site_, [&](int group, Interval place) {
     return AdamState{site_.master(place), groups_[group].state(0, place), groups_[group].state(1, place)};
   });
+}
+
+double ShardOptimizer::rate_of(const ParameterGroup& group) const {
+  return learning_rate(rank_.setup.recipe.schedule, group, applied_updates_);
 }
 
 void ShardOptimizer::reset() {
@@ -53,7 +48,7 @@ void ShardOptimizer::step(double gradient_scale, Recording* recording) {
 
 void ShardOptimizer::step_group(Group& group, double gradient_scale) {
   const ParameterGroup& settings = group.settings;
-  const double rate = learning_rate(rank_.setup.recipe.schedule, settings, applied_updates_);
+  const double rate = rate_of(settings);
   const MomentumSettings momentum{gradient_scale, settings.momentum, settings.nesterov};
   if (group.orthogonaliser) {
     site_.transform(group.range, [&](Interval part, const Span& gradient) {
@@ -89,6 +84,28 @@ void ShardOptimizer::record_state(Recording& recording, bool with_optimizer_stat
         recording.add_owned(keys::state(group.states[i].kind, name), tensor, group.state(i, place));
     }
   }
+}
+
+Span ShardOptimizer::values(std::string_view kind, int tensor) const {
+  const Interval place = rank_.shard.tensors[tensor];
+  if (kind == kMasterKind) return site_.master(place);
+  if (kind == kWeightKind) return site_.published(place);
+  if (kind == keys::kAccumulated) return zenflow_.value().sums(tensor);
+  const Group& group = groups_.at(rank_.table.tensors()[tensor].group);
+  for (size_t i = 0; i < group.states.size(); ++i) {
+    if (kind == group.states[i].kind) return group.state(i, place);
+  }
+  throw InternalError("a tensor was asked for state that its optimizer does not keep");
+}
+
+void ShardOptimizer::save(RankState& state) {
+  state.counters.applied_updates = applied_updates_;
+  if (zenflow_) zenflow_->save(state);
+}
+
+void ShardOptimizer::restore(const Checkpoint& checkpoint) {
+  applied_updates_ = checkpoint.manifest().counters.applied_updates;
+  if (zenflow_) zenflow_->restore(checkpoint);
 }
 
 }  // namespace lockstep::engine

@@ -14,6 +14,9 @@ class ShardOptimizer {
   // The gradient is laid out as the rank's Shard. A step may overwrite it.
   ShardOptimizer(Rank& rank, const WeightStore& weights, const Span& gradient);
 
+  // What the next step would take.
+  double rate_of(const ParameterGroup& group) const;
+
   void reset();
   // Once the gradient is complete. The host must wait for compute between this and step().
   void prepare_step();
@@ -22,6 +25,13 @@ class ShardOptimizer {
 
   // The masters, unless the weights say it all.
   void record_state(Recording& recording, bool with_optimizer_state);
+
+  // This rank's part of a tensor, for any kind that a checkpoint holds.
+  Span values(std::string_view kind, int tensor) const;
+  // Makes values() whole and current, and adds the rest of the state.
+  void save(RankState& state);
+  // Once values() are filled in.
+  void restore(const Checkpoint& checkpoint);
 
  private:
   struct State {

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "engine/train/loader.h"
+
 namespace lockstep::engine {
 namespace {
 
@@ -36,11 +38,68 @@ Trainer::Trainer(Rank& rank)
 void Trainer::load(const WeightSource& source) {
   transformer_.upload_tables();
   optimizer_.reset();
-  weights_.load(source);
+  weights_.load(source, /*keeps_digits=*/false);
+  weights_.publish();
+}
+
+void Trainer::restore(const Checkpoint& checkpoint) {
+  transformer_.upload_tables();
+  weights_.load(SavedWeights(checkpoint, kMasterKind), /*keeps_digits=*/true);
+  Loader loader(rank_.scheduler);
+  for (const std::vector<int>& members : rank_.table.groups()) {
+    for (const int tensor : members) {
+      const std::string& name = rank_.table.tensors()[tensor].spec.name;
+      for (const std::string& kind : checkpoint.manifest().tensors.at(name).kinds) {
+        if (kind == kMasterKind) continue;
+        loader.load(rank_.table.owned(tensor, rank_.index), {optimizer_.values(kind, tensor)},
+                    [&](Interval chunk) { return checkpoint.read(kind, name, chunk.begin, chunk.end); });
+      }
+    }
+  }
+  optimizer_.restore(checkpoint);
+  if (checkpoint.manifest().precision == rank_.types.compute) scaler_.restore(checkpoint.manifest().counters);
+  weights_.publish();
+}
+
+RankState Trainer::capture(const SavedTensors& layout) {
+  RankState state;
+  scaler_.save(state.counters);
+  optimizer_.save(state);
+  const TensorTable& table = rank_.table;
+  for (int index = 0; index < std::ssize(table.tensors()); ++index) {
+    const LogicalTensor& tensor = table.tensors()[index];
+    const SavedTensor& saved = layout.at(tensor.spec.name);
+    const bool whole = !table.has_master(index);
+    const Interval own = whole ? Interval{0, tensor.count} : table.owned(index, rank_.index);
+    if (own.size() == 0 || saved.piece_at(own.begin).rank != rank_.index) continue;
+    for (const std::string& kind : saved.kinds) {
+      const Span values = whole ? weights_.block(tensor.block).slice(tensor.offset_in_block, tensor.count)
+                                : optimizer_.values(kind, index);
+      const Tensor copy(values.dtype, {values.count});
+      rank_.scheduler.run_at(values.memory, Download{values, copy});
+      state.tensors.emplace(saved_key(kind, tensor.spec.name), copy);
+    }
+  }
+  rank_.scheduler.synchronize_all();
+  return state;
+}
+
+double Trainer::validate(const SampleSource& samples, Interval taken) {
+  double loss_sum = 0;
+  double labels = 0;
+  for (int64_t first = taken.begin; first < taken.end; first += rank_.setup.batch_size) {
+    const std::vector<MicroBatch> batches =
+        batches_.upload({first, std::min(first + rank_.setup.batch_size, taken.end)}, samples, nullptr);
+    for (const MicroBatch& batch : batches) transformer_.run(batch);
+    const StepResult result = batches_.finish(batches, {}, nullptr);
+    loss_sum += result.loss_sum;
+    labels += result.labels;
+  }
+  return loss_sum / labels;
 }
 
 StepResult Trainer::step(int64_t step, const SampleSource& samples, Recording* recording) {
-  std::vector<MicroBatch> batches = batches_.upload(step, samples, recording);
+  std::vector<MicroBatch> batches = batches_.upload(rank_.setup.samples_of(step), samples, recording);
   const bool records_own = recording != nullptr && records_own_gradients_;
   const double all_labels = records_own ? batches_.labels_of_all_ranks() : 0;
   gradients_.begin_update();
@@ -60,6 +119,7 @@ StepResult Trainer::step(int64_t step, const SampleSource& samples, Recording* r
   // The host must wait here: whether to skip, and so the scale and the schedule, depend on the norm.
   StepResult result = batches_.finish(batches, counted_gradients_, recording);
   result.loss_scale = scaler_.scale();
+  result.rate = optimizer_.rate_of(rank_.setup.recipe.groups.front());
   result.grad_norm /= result.loss_scale;
   result.skipped = !std::isfinite(result.grad_norm);
   if (recording != nullptr) record_reduced(result, *recording);

@@ -4,6 +4,8 @@
 #include <map>
 #include <utility>
 
+#include "engine/train/loader.h"
+
 namespace lockstep::engine {
 
 std::vector<int> gathered_tensors(const TensorTable& table, int unit, int rank) {
@@ -95,23 +97,16 @@ WeightStore::WeightStore(Rank& rank) : rank_(rank) {
   wire_ = scheduler.allocate("weight bucket", rank.types.compute, wire_count_);
 }
 
-void WeightStore::load(const WeightSource& source) {
-  // Small reads, each awaited, keep the host's share of memory small.
-  constexpr int64_t kChunk = int64_t{1} << 20;
-  int64_t pending = 0;
+void WeightStore::load(const WeightSource& source, bool keeps_digits) {
+  Loader loader(rank_.scheduler);
   const auto upload = [&](const ParameterSpec& spec, Interval range, std::initializer_list<Span> targets) {
-    for (int64_t done = 0; done < range.size(); done += kChunk) {
-      const int64_t count = std::min(kChunk, range.size() - done);
-      const Tensor stored = source.read(spec, range.begin + done, range.begin + done + count);
-      // Masters start from the rounded weights, as the weights that forward uses do.
-      Tensor rounded(rank_.types.compute, {count});
-      convert(stored.data(), stored.dtype(), rounded.mutable_data(), rounded.dtype(), count);
-      for (const Span& to : targets)
-        rank_.scheduler.run_at(to.memory, Upload{rounded, to.slice(done, count)});
-      if ((pending += count) < kChunk) continue;
-      rank_.scheduler.synchronize_all();
-      pending = 0;
-    }
+    loader.load(range, targets, [&](Interval chunk) {
+      Tensor stored = source.read(spec, chunk.begin, chunk.end);
+      if (keeps_digits) return stored;
+      Tensor rounded(rank_.types.compute, {chunk.size()});
+      convert(stored.data(), stored.dtype(), rounded.mutable_data(), rounded.dtype(), chunk.size());
+      return rounded;
+    });
   };
   for (int index = 0; index < std::ssize(rank_.table.tensors()); ++index) {
     const LogicalTensor& tensor = rank_.table.tensors()[index];
@@ -127,7 +122,6 @@ void WeightStore::load(const WeightSource& source) {
       upload(tensor.spec, owned, {slice(published_, place)});
     }
   }
-  publish();
 }
 
 void WeightStore::pack(const CopySegments& copy) {
@@ -163,7 +157,7 @@ int64_t WeightStore::gathered_offset(int unit, int block) const {
   throw InternalError("a block was asked of a unit that does not use it");
 }
 
-void WeightStore::expect(const std::vector<int>& units) {
+void WeightStore::expect(std::span<const int> units) {
   expected_.insert(expected_.end(), units.begin(), units.end());
 }
 

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <deque>
+#include <span>
 #include <vector>
 
 #include "common/weights.h"
@@ -25,12 +26,13 @@ class WeightStore {
   // the host, a rounded copy that the optimizer keeps up.
   Span published() const { return published_; }
 
-  void load(const WeightSource& source);
+  // Masters start from the rounded weights, unless it `keeps_digits`. publish() must follow.
+  void load(const WeightSource& source, bool keeps_digits);
   // Brings the resident weights up to date with what all ranks have published.
   void publish();
 
   // Announces the units that will be acquired, in order, so that they can be gathered ahead.
-  void expect(const std::vector<int>& units);
+  void expect(std::span<const int> units);
   // Releases the previous unit, and makes this one's blocks available.
   void acquire(int unit);
   // A block of the acquired unit, by index or by role. Empty if the model has no such weight.

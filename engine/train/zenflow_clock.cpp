@@ -8,6 +8,10 @@
 namespace lockstep::engine {
 namespace {
 
+// For each member of a tensor in turn: the vote's K and N, each column's count of updates, and the selected
+// columns.
+constexpr const char* kClockKind = "zenflow_clock";
+
 int64_t share_of(int64_t count, double ratio) {
   return static_cast<int64_t>(ratio * static_cast<double>(count));
 }
@@ -110,6 +114,44 @@ bool ZenFlowClock::vote(std::span<const double> scores, double scale) {
     if (member.other_weight >= member.selected_weight / static_cast<double>(ballots_)) ++votes;
   }
   return votes >= share_of(matrices, settings_.auto_ratio);
+}
+
+void ZenFlowClock::save(const TensorTable& table, RankState& state) const {
+  state.counters.window_steps = summed_;
+  state.counters.ballots = ballots_;
+  state.counters.voted = voted_;
+  std::map<int, std::vector<double>> lists;
+  for (const Member& member : members_) {
+    std::vector<double>& list = lists[member.tensor];
+    list.insert(list.end(), {member.selected_weight, member.other_weight});
+    list.insert(list.end(), member.updates.begin(), member.updates.end());
+    list.insert(list.end(), member.selected.begin(), member.selected.end());
+  }
+  for (const auto& [tensor, list] : lists)
+    state.tensors[saved_key(kClockKind, table.tensors()[tensor].spec.name)] =
+        Tensor::from(list, {std::ssize(list)});
+}
+
+void ZenFlowClock::restore(const TensorTable& table, const Checkpoint& checkpoint) {
+  const Counters& counters = checkpoint.manifest().counters;
+  step_ = counters.applied_updates;
+  summed_ = counters.window_steps;
+  ballots_ = counters.ballots;
+  voted_ = counters.voted;
+  for (auto member = members_.begin(); member != members_.end();) {
+    const int tensor = member->tensor;
+    const auto end =
+        std::find_if(member, members_.end(), [&](const Member& m) { return m.tensor != tensor; });
+    const int64_t count = (end - member) * (2 + member->width() + std::ssize(member->selected));
+    const std::vector<double> list =
+        checkpoint.read_shared(kClockKind, table.tensors()[tensor].spec.name, count).values();
+    for (auto next = list.begin(); member != end; ++member) {
+      member->selected_weight = *next++;
+      member->other_weight = *next++;
+      for (int64_t& updates : member->updates) updates = static_cast<int64_t>(*next++);
+      for (int64_t& column : member->selected) column = static_cast<int64_t>(*next++);
+    }
+  }
 }
 
 }  // namespace lockstep::engine

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "engine/train/rank.h"
+#include "engine/train/saved_state.h"
 
 namespace lockstep::engine {
 
@@ -52,6 +53,9 @@ class ZenFlowClock {
 
   // Takes that step. If it needs them, `scores` times `scale` is each column's Σ|g|.
   Tick advance(std::span<const double> scores, double scale);
+
+  void save(const TensorTable& table, RankState& state) const;
+  void restore(const TensorTable& table, const Checkpoint& checkpoint);
 
  private:
   void add_members(int tensor, const Shape& shape);

@@ -43,6 +43,10 @@ ZenFlowOptimizer::ZenFlowOptimizer(Rank& rank, UpdateSite& site, const StateOf& 
     largest = std::max(largest, compact.size());
   }
 
+  sum_offsets_.resize(rank.table.tensors().size());
+  for (int64_t offset = 0; const int tensor : clock_.tensors())
+    sum_offsets_[tensor] = std::exchange(offset, offset + rank.shard.tensors[tensor].size());
+
   Scheduler& scheduler = rank.scheduler;
   scores_ = scheduler.allocate("ZenFlow workspace", DType::kF64, clock_.column_count());
   compact_gradient_ = scheduler.allocate("ZenFlow workspace", site.gradient({}).dtype, largest);
@@ -231,7 +235,7 @@ void ZenFlowOptimizer::add_corrections(const Part& part, std::span<const int64_t
   }
 }
 
-void ZenFlowOptimizer::record_state(Recording& recording) {
+void ZenFlowOptimizer::settle() {
   Scheduler& scheduler = rank_.scheduler;
   hand_back();
   if (has_sums_) {
@@ -244,14 +248,32 @@ void ZenFlowOptimizer::record_state(Recording& recording) {
   } else {
     scheduler.run_at(kHostMemory, Zero{sums_[0]});
   }
-  const auto updates = clock_.by_tensor(&Member::updates);
-  int64_t offset = 0;
-  for (const int tensor : clock_.tensors()) {
+}
+
+void ZenFlowOptimizer::record_state(Recording& recording) {
+  settle();
+  for (const auto& [tensor, updates] : clock_.by_tensor(&Member::updates)) {
     const std::string& name = rank_.table.tensors()[tensor].spec.name;
-    if (rank_.index == 0) recording.add(keys::state(keys::kUpdates, name), as_list(updates.at(tensor)));
-    const int64_t count = rank_.shard.tensors[tensor].size();
-    recording.add_owned(keys::state(keys::kAccumulated, name), tensor, sums_[0].slice(offset, count));
-    offset += count;
+    if (rank_.index == 0) recording.add(keys::state(keys::kUpdates, name), as_list(updates));
+    recording.add_owned(keys::state(keys::kAccumulated, name), tensor, sums(tensor));
+  }
+}
+
+void ZenFlowOptimizer::save(RankState& state) {
+  settle();
+  if (rank_.index == 0) clock_.save(rank_.table, state);
+}
+
+// Unselected masters move only at a boundary, so rounding them gives what the last one left to be published.
+// If it left nothing, they are published already, and publishing them again changes no bit.
+void ZenFlowOptimizer::restore(const Checkpoint& checkpoint) {
+  clock_.restore(rank_.table, checkpoint);
+  const ZenFlow& settings = rank_.setup.recipe.zenflow.value();
+  if (clock_.step() > settings.warm_up_steps) take_selected();
+  has_sums_ = checkpoint.manifest().counters.window_steps > 0;
+  has_unpublished_ = settings.overlap;
+  for (const Part& part : parts_) {
+    if (has_unpublished_) rank_.scheduler.run_at(kHostMemory, site_.rounding(part.place));
   }
 }
 

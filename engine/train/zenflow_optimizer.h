@@ -32,6 +32,13 @@ class ZenFlowOptimizer {
 
   // Records the sums and counts, and makes the host's masters and moments whole. It publishes nothing.
   void record_state(Recording& recording);
+  // The same, for a checkpoint, which takes the sums from sums().
+  void save(RankState& state);
+  // Once the host's masters and moments, the sums and the published weights are filled in.
+  void restore(const Checkpoint& checkpoint);
+  Span sums(int tensor) const {
+    return sums_[0].slice(sum_offsets_.at(tensor), rank_.shard.tensors[tensor].size());
+  }
 
  private:
   using Member = ZenFlowClock::Member;
@@ -53,6 +60,7 @@ class ZenFlowOptimizer {
     }
   };
 
+  void settle();
   void hand_back();
   void take_selected();
   void update_selected(double gradient_scale);
@@ -66,6 +74,7 @@ class ZenFlowOptimizer {
   UpdateSite& site_;
   ZenFlowClock clock_;
   std::vector<Part> parts_;
+  std::vector<int64_t> sum_offsets_;  // By tensor.
   bool has_selection_ = false;
   bool has_sums_ = false;
   bool has_unpublished_ = false;

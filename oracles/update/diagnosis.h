@@ -25,6 +25,13 @@ class Diagnostician {
   // `failed` is the step under the intended formula. Empty if nothing fits.
   std::optional<Diagnosis> diagnose(const Replayer& replayer, const Memory& memory, const Replayed& failed);
 
+  // Drops what it knows of earlier steps, which were laid out otherwise.
+  void forget() {
+    last_.reset();
+    first_steps_.clear();
+    keeps_steps_ = false;
+  }
+
  private:
   class Search;
 

@@ -20,7 +20,8 @@ std::string gap_in(const Run& run) {
     return "the config asks for DeepSpeed's ZenFlow, which is another algorithm than lockstep's; a trainer "
            "that follows lockstep's says so in a zenflow section of trace.json";
   }
-  if (header.start_step > 0) return "ZenFlow's windows can be followed only from start_step 0";
+  if (header.start_step > header.recipe.zenflow->warm_up_steps && header.recipe.zenflow->update_interval == 0)
+    return "ZenFlow's vote can be followed only from its first step, and the record starts later";
   if (header.recipe.unused == Recipe::Unused::kSkip)
     return "ZenFlow is defined only for \"unused\": \"zero\"";
   if (header.partial && header.recipe.zenflow->update_interval == 0)
@@ -73,7 +74,14 @@ std::optional<std::pair<int64_t, int64_t>> inversion(const std::vector<bool>& se
 }  // namespace
 
 ZenFlowChoices::ZenFlowChoices(const Run& run)
-    : run_(run), settings_(run.header.recipe.zenflow.value_or(ZenFlow())), gap_(gap_in(run)) {}
+    : run_(run),
+      settings_(run.header.recipe.zenflow.value_or(ZenFlow())),
+      gap_(gap_in(run)),
+      t_(run.header.start_step) {
+  if (settings_.update_interval == 0 || reference::warms_up(settings_, t_)) return;
+  window_ = (t_ - settings_.warm_up_steps) % settings_.update_interval;
+  if (settings_.select_interval > 0) window_ = std::min(window_, t_ % settings_.select_interval);
+}
 
 bool ZenFlowChoices::takes(int parameter) const {
   return reference::is_adam(run_.group_of(parameter).optimizer) && run_.parameters[parameter].count > 0;
@@ -169,7 +177,7 @@ std::optional<Finding> ZenFlowChoices::judge_columns(const Step& step, int param
                    .explanation = std::move(explanation)};
   };
   if (!reference::selects(settings_, t_)) {
-    if (selected == previous_->selected[parameter]) return std::nullopt;
+    if (!previous_ || selected == previous_->selected[parameter]) return std::nullopt;
     return finding("the columns change in a step that does not select");
   }
   const int64_t due = reference::selected_count(settings_.topk_ratio, columns.each);

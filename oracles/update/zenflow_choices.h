@@ -57,7 +57,7 @@ class ZenFlowChoices {
   const Run& run_;
   ZenFlow settings_;
   std::string gap_;
-  int64_t t_ = 0;
+  int64_t t_;
   int64_t window_ = 0;
   std::shared_ptr<const ZenFlowStep> previous_;
   // Several only if a doubtful vote fell on a boundary that was due anyway.

@@ -1,4 +1,4 @@
-// Every reported bug that lockstep knows, planted or not.
+// Every reported bug that lockstep knows.
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -161,21 +161,28 @@ const std::vector<Bug> kPlanted = {
      &plants::kResyncBypassed,
      R"({"steps": 5, "config": {"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"},
                                                      "zenflow": {"update_interval": 4}}}})"},
+    {"export-ties-to-wrong-tensor", "https://github.com/deepspeedai/DeepSpeed/issues/3033",
+     "Ties are recognised by address, which all empty placeholders share.",
+     "A tied pair is exported once, so it is that tensor which gets another's values.",
+     &plants::kTiedByAddress,
+     R"({"model": {"tie_word_embeddings": true}, "config": {"zero_optimization": {"stage": 3}},
+         "restart": {"step": 1}})"},
+    {"shards-merged-in-text-order", "https://github.com/deepspeedai/DeepSpeed/issues/5283",
+     "Shard files are merged in text order, so rank 100 precedes rank 99.",
+     "Ranks are not padded in our files' names, so rank 10 already precedes rank 2.",
+     &plants::kMergedInTextOrder,
+     R"({"model": {"num_hidden_layers": 1}, "ranks": 128, "config": {"zero_optimization": {"stage": 2}},
+         "seq_len": 3, "restart": {"step": 1, "ranks": 32}})"},
+    {"stale-secondary-shard-after-load", "https://github.com/deepspeedai/DeepSpeed/issues/7606",
+     "A load leaves the secondary copy of the weights as it was.",
+     "The secondary copy is that of the small tensors, which stage 3 keeps whole on each rank.",
+     &plants::kStaleCopy, R"({"config": {"zero_optimization": {"stage": 3}}, "restart": {"step": 1}})"},
     {"catch-all-hides-the-error", "https://github.com/NVIDIA/NeMo-Run/pull/132",
      "A catch-all handler reports any defect as bad input, and drops its origin.", "", &plants::kCatchAll,
      "{}"},
     {"metric-at-end-of-name-ignored", "https://github.com/NVIDIA/NeMo/issues/11057",
      "A metric's value is taken to end at the next letter, so one that ends a checkpoint's name is not read.",
      "", &plants::kLastFieldIgnored, "{}"},
-};
-
-const std::vector<Bug> kUncovered = {
-    {"export-ties-to-wrong-tensor", "https://github.com/deepspeedai/DeepSpeed/issues/3033",
-     "Ties are recognised by address, which all empty placeholders share.", "checkpoints"},
-    {"shards-merged-in-text-order", "https://github.com/deepspeedai/DeepSpeed/issues/5283",
-     "Shard files are merged in text order, so rank 100 precedes rank 99.", "checkpoints"},
-    {"stale-secondary-shard-after-load", "https://github.com/deepspeedai/DeepSpeed/issues/7606",
-     "A load leaves the secondary copy of the weights as it was.", "checkpoints"},
 };
 
 void overlay(Json::Value& base, const Json::Value& changes) {
@@ -190,15 +197,10 @@ void overlay(Json::Value& base, const Json::Value& changes) {
 
 std::span<const Bug> bugs() { return kPlanted; }
 
-std::span<const Bug> uncovered_bugs() { return kUncovered; }
-
 const Bug& find_bug(std::string_view name) {
   const auto named = [&](const Bug& bug) { return bug.name == name; };
   if (const auto bug = std::find_if(kPlanted.begin(), kPlanted.end(), named); bug != kPlanted.end())
     return *bug;
-  if (const auto bug = std::find_if(kUncovered.begin(), kUncovered.end(), named); bug != kUncovered.end())
-    throw UnavailableError(
-        fmt::format("{} is not covered: it needs {}, which this release lacks", name, bug->caveat));
   throw InputError(fmt::format("no bug is named \"{}\"; `lockstep repro --list` gives the names", name));
 }
 

@@ -64,4 +64,9 @@ extern const Plant kLastFieldIgnored;
 // errors.cpp
 extern const Plant kCatchAll;
 
+// checkpoints.cpp
+extern const Plant kMergedInTextOrder;
+extern const Plant kTiedByAddress;
+extern const Plant kStaleCopy;
+
 }  // namespace lockstep::properties::plants

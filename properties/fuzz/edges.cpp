@@ -105,6 +105,11 @@ bool cuts_a_zenflow_row(O o) {
   return false;
 }
 
+// The last step before the restart, if the run got past it.
+const StepResult* saved_step(O o) {
+  return o.restart && o.restart->step < std::ssize(o.steps) ? &o.steps[o.restart->step - 1] : nullptr;
+}
+
 // clang-format off
 constexpr Edge kEdges[] = {
     {"straddling-matrix", [](O o) { return o.setup.plan.stage < 3 && any_tensor(o,
@@ -181,6 +186,11 @@ constexpr Edge kEdges[] = {
         std::count_if(o.facts.begin(), o.facts.end(), [](const StepFacts& f) { return f.closes_window; }) > 1; }},
     {"zenflow-overflow", [](O o) { return o.setup.recipe.zenflow && any_two_steps(o,
         [](const StepResult& a, const StepResult& b) { return a.skipped != b.skipped; }); }},
+    {"saved-in-zenflow-window", [](O o) { return o.setup.recipe.zenflow && saved_step(o) != nullptr &&
+        !saved_step(o)->skipped && !o.facts[o.restart.value().step - 1].closes_window; }},
+    {"saved-after-overflow", [](O o) { return saved_step(o) != nullptr && saved_step(o)->skipped; }},
+    {"resumed-batch-uneven", [](O o) {
+        return saved_step(o) != nullptr && o.setup.batch_size % o.restart.value().ranks.value_or(1) != 0; }},
     {"over-100-ranks", [](O o) { return o.setup.plan.ranks > 100; }},
 };
 // clang-format on

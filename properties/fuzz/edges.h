@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "common/case.h"
 #include "engine/job.h"
 #include "oracles/report.h"
 
@@ -27,6 +28,7 @@ struct Observation {
   const std::vector<engine::StepResult>& steps;
   const std::vector<StepFacts>& facts;
   const oracles::Report& report;
+  const std::optional<Restart>& restart;  // If it reshards, `facts` end there.
 };
 
 struct Edge {

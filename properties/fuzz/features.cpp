@@ -73,13 +73,15 @@ void write_balancing(Value& spec, const Value& weight) {
 }
 
 // With a prime rank count, `some` is all of them, and `both` leaves the weights whole.
-void write_placement(Value& spec, const Value& kind) {
-  const int ranks = spec["ranks"].asInt();
+void place_experts(Value& lockstep, int ranks, const Value& kind) {
   const int positions = kind == "weights" ? 1 : kind == "all" ? ranks : smallest_factor(ranks);
-  Value& lockstep = spec["config"]["lockstep"];
   lockstep["expert_parallel_size"] = positions;
   if (kind == "weights" || kind == "both")
     lockstep["weight_parallel_size"] = smallest_factor(ranks / positions);
+}
+
+void write_placement(Value& spec, const Value& kind) {
+  place_experts(spec["config"]["lockstep"], spec["ranks"].asInt(), kind);
 }
 
 void write_sequence_ranks(Value& spec, const Value& kind) {
@@ -192,10 +194,60 @@ void write_zenflow_warmup(Value& spec, const Value& steps) {
   add_steps(spec, steps.asInt());
 }
 
+void write_restart(Value& spec, const Value& /*on*/) { spec["restart"]["step"] = 1; }
+
+void write_save_point(Value& spec, const Value& steps_left) {
+  spec["restart"]["step"] = std::max(1, spec["steps"].asInt() - steps_left.asInt());
+}
+
+int resumed_ranks(const Value& spec) { return spec["restart"].get("ranks", spec["ranks"]).asInt(); }
+
+void set_on_resume(Value& spec, const std::string& key, const Value& value) {
+  spec["restart"]["set"].append(key + "=" + value.asString());
+}
+
+// The rows that follow may spread the work again, over the new ranks.
+void write_reshard(Value& spec, const Value& /*on*/) {
+  for (const char* key :
+       {"sequence_parallel_size", "lockstep.expert_parallel_size", "lockstep.weight_parallel_size"})
+    set_on_resume(spec, key, 1);
+}
+
+void write_resumed_ranks(Value& spec, const Value& ranks) { spec["restart"]["ranks"] = ranks; }
+
+void write_resumed_stage(Value& spec, const Value& stage) {
+  const bool zenflow = !peek(spec, "config.zero_optimization.zenflow").isNull();
+  set_on_resume(spec, "zero_optimization.stage", std::max(stage.asInt(), zenflow ? 1 : 0));
+}
+
+void write_resumed_sequence(Value& spec, const Value& /*split*/) {
+  set_on_resume(spec, "sequence_parallel_size", smallest_factor(resumed_ranks(spec)));
+}
+
+void write_resumed_placement(Value& spec, const Value& kind) {
+  Value lockstep;
+  place_experts(lockstep, resumed_ranks(spec), kind);
+  for (const std::string& key : lockstep.getMemberNames())
+    set_on_resume(spec, "lockstep." + key, lockstep[key]);
+}
+
+void write_resumed_fusion(Value& spec, const Value& /*other*/) {
+  set_on_resume(spec, "lockstep.fuse_expert_weights",
+                peek(spec, "config.lockstep.fuse_expert_weights").isBool());
+}
+
+// ZenFlow needs the optimizer on the host.
+void write_resumed_offload(Value& spec, const Value& /*other*/) {
+  const Value& zero = peek(spec, "config.zero_optimization");
+  const std::string key = zero.isMember("zenflow") ? "offload_param" : "offload_optimizer";
+  set_on_resume(spec, "zero_optimization." + key + ".device", zero.isMember(key) ? "none" : "cpu");
+}
+
 using enum Part;
 
 constexpr std::string_view kHasLayers = "layers=1|2|3";
 constexpr std::string_view kHasExperts = "family=mixtral|qwen3_moe,layers=1|2|3";
+constexpr std::string_view kReshardsExperts = "reshard=yes,family=mixtral|qwen3_moe,layers=1|2|3";
 constexpr std::string_view kHasAdam = "optimizer=AdamW|Adam|Muon";
 constexpr std::string_view kHasSchedule = "scheduler=WarmupLR|WarmupDecayLR|WarmupCosineLR";
 
@@ -309,6 +361,16 @@ constexpr FeatureRow kRows[] = {
     {"zenflow_offload", kConfig, "~false:2 true:1", "zero_optimization.zenflow.offload", "zenflow=on"},
     {"chunk", kConfig, "~whole:4 short=3,5,2,1:1", "lockstep.token_chunk_size"},
     {"masks", kRun, "~none:2 some=0.25:2 half=0.5:1", "config.lockstep.masked_label_fraction"},
+
+    {"checkpoint", kRun, "~none:9 restart:1", "", "direction=train", write_restart},
+    {"save_point", kRun, "~first:1 later=1,2,3:3", "", "checkpoint=restart", write_save_point},
+    {"reshard", kConfig, "~no:1 yes:2", "", "checkpoint=restart", write_reshard},
+    {"resumed_ranks", kConfig, "~same:1 other=1,2,3,4,6:3", "", "reshard=yes", write_resumed_ranks},
+    {"resumed_stage", kConfig, "~same:1 other=0,1,2,3:3", "", "reshard=yes", write_resumed_stage},
+    {"resumed_sequence", kConfig, "~whole:2 split:1", "", "reshard=yes", write_resumed_sequence},
+    {"resumed_offload", kConfig, "~same:2 other:1", "", "reshard=yes", write_resumed_offload},
+    {"resumed_placement", kConfig, "~local:1 spread=some,all,weights,both:2", "", kReshardsExperts, write_resumed_placement},
+    {"resumed_fusion", kConfig, "~same:1 other:1", "", kReshardsExperts, write_resumed_fusion},
 };
 
 constexpr Theme kThemes[] = {
@@ -320,6 +382,7 @@ constexpr Theme kThemes[] = {
     {"recompute", "recompute=true"},
     {"offload", "direction=train,offload=host"},
     {"zenflow", "direction=train,zenflow=on"},
+    {"checkpoint", "checkpoint=restart"},
     {"accumulation", "accumulation=2|3|4-5"},
     {"overlap", "overlap=true"},
     {"schedule", kHasSchedule},

@@ -95,7 +95,8 @@ class Shrinker {
           (row.part == Part::kModel && setup_.model) || (row.part == Part::kConfig && setup_.config);
       const bool lacks_layers =
           setup_.model && model_.layer_count == 0 && row.needs.find("layers") != row.needs.npos;
-      if ((!given || varied != varied_.end()) && !lacks_layers) rows.push_back(row);
+      const bool keeps_ranks = setup_.ranks && row.name == "resumed_ranks";
+      if ((!given || varied != varied_.end()) && !lacks_layers && !keeps_ranks) rows.push_back(row);
     }
     return rows;
   }

@@ -8,7 +8,6 @@
 
 #include "common/json.h"
 #include "common/random.h"
-#include "engine/device/scheduler.h"
 #include "properties/fault.h"
 #include "properties/fuzz/agreement.h"
 #include "properties/fuzz/edges.h"
@@ -27,6 +26,8 @@ class Trial {
   explicit Trial(const Bench& bench) : bench_(bench) {}
 
   Judgement run(const Case& spec, std::span<const Property> others) {
+    static constexpr Property kResume = Property::kResume;
+    if (spec.restart) others = std::span(&kResume, spec.restart->reshards() ? 0 : 1);
     try {
       const Run run(spec, bench_.bug);
       check_reference(run, /*keep_records=*/!others.empty());
@@ -88,11 +89,12 @@ class Trial {
     result_.precision = setup.recipe.types.compute;
     result_.ranks = setup.plan.ranks;
     for (const engine::LogicalTensor& tensor : setup.table.tensors()) result_.parameters += tensor.count;
+    const std::optional<Restart>& restart = run.spec().restart;
     std::vector<StepFacts> facts;
     const Verification::Observer keep = keep_records ? recorded_.keeper(run) : nullptr;
     const Verification::Result result =
         verify(run, [&](int64_t step, const MemorySnapshot& before, const MemorySnapshot& after) {
-          facts.emplace_back(setup, before);
+          if (!restart || !restart->reshards() || step < restart->step) facts.emplace_back(setup, before);
           if (keep) keep(step, before, after);
         });
     if (!result_.failed() &&
@@ -104,7 +106,7 @@ class Trial {
     }
     if (facts.empty()) return;  // Another rank's process.
     for (const Edge& edge : edges())
-      result_.reached.push_back(edge.reached({setup, result.job.steps, facts, result.report}));
+      result_.reached.push_back(edge.reached({setup, result.job.steps, facts, result.report, restart}));
     result_.tokens = std::ssize(result.job.steps) * setup.plan.global_batch_size() * setup.sample_length;
     result_.detectable_error = result.report.detectable_error;
     result_.worst_ratio = result.report.worst_ratio;
@@ -129,6 +131,8 @@ class Trial {
         return fail_if("disguised", disguise_of_injected_fault(run).value_or(""));
       case Property::kNames:
         return fail_if("misread", check_names(run.spec().seed, bench_.bug).value_or(""));
+      case Property::kResume:
+        return check_bits(without_restart(run));
       case Property::kReference:
       case Property::kAccepted:
         return;
@@ -196,18 +200,8 @@ std::string describe(const oracles::Finding& finding) {
 
 int64_t Bench::from_root(int64_t value) const {
   if (!job) return value;
-  const Tensor sum(DType::kF64, {});
-  job([&](engine::Device& device, engine::Communicator& communicator) {
-    engine::Scheduler scheduler(device, communicator, /*overlap=*/false);
-    const engine::Span word = scheduler.allocate("verdict", DType::kF64, 1);
-    communicator.barrier();  // Rank 0 may still be judging, and a collective has a deadline.
-    scheduler.compute(
-        engine::Upload{Tensor::scalar(communicator.rank() == 0 ? static_cast<double>(value) : 0), word});
-    scheduler.communicate(engine::AllReduce{word});
-    scheduler.compute(engine::Download{word, sum});
-    scheduler.synchronize_all();
-  });
-  return static_cast<int64_t>(sum.item());
+  return static_cast<int64_t>(
+      sum_over_ranks(job, [&](int rank) { return rank == 0 ? static_cast<double>(value) : 0; }));
 }
 
 Judgement judge(const Case& spec, std::span<const Property> others, const Bench& bench) {

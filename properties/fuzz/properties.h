@@ -24,9 +24,10 @@ enum class Property {
   kGuards,     // Made invalid, the config is refused on every rank by the guard that it breaks.
   kFaults,     // A defect injected on one rank ends the run as what it is.
   kNames,      // Checkpoints' names parse back, and give a resume the live ranking.
+  kResume,     // A restart that keeps the layout changes no bit.
 };
-inline constexpr std::array<std::string_view, 9> kPropertyNames = {
-    "reference", "accepted", "plans", "overlap", "memory", "replay", "guards", "faults", "names"};
+inline constexpr std::array<std::string_view, 10> kPropertyNames = {
+    "reference", "accepted", "plans", "overlap", "memory", "replay", "guards", "faults", "names", "resume"};
 
 inline std::string_view name_of(Property property) {
   return kPropertyNames.at(static_cast<size_t>(property));
@@ -70,8 +71,9 @@ struct Judgement {
 std::string without_figures(const std::string& text);
 std::string describe(const oracles::Finding& finding);
 
-// Checks kAccepted and kReference, and then `others`, up to the first failure. In a job of real processes,
-// what a rank throws while it trains is passed on, since the job cannot go on.
+// Checks kAccepted and kReference, and then `others`, up to the first failure. A case with a restart has
+// kResume in place of `others`. In a job of real processes, what a rank throws while it trains is passed on,
+// since the job cannot go on.
 Judgement judge(const Case& spec, std::span<const Property> others, const Bench& bench);
 
 }  // namespace lockstep::properties::fuzz

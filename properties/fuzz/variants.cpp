@@ -88,6 +88,12 @@ Variant with_other_residency(const Run& run) {
                          device(flipped(plan.offload_optimizer, 4)))});
 }
 
+Variant without_restart(const Run& run) {
+  Variant variant{run.spec(), "no restart"};
+  variant.spec.restart.reset();
+  return variant;
+}
+
 std::span<const Breach> breaches() {
   // A new optimizer may have other groups, which a schedule's list of rates would no longer fit.
   static const std::string no_schedule = "scheduler=null";

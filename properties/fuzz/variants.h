@@ -25,6 +25,8 @@ Variant with_overlap_flipped(const Run& run);
 // Other choices of what is offloaded and recomputed.
 Variant with_other_residency(const Run& run);
 
+Variant without_restart(const Run& run);
+
 // A way to make any valid config break one guard, and no graver one.
 struct Breach {
   std::string_view guard;

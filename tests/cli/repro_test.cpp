@@ -12,7 +12,7 @@ TEST(Repro, EveryPlantedBugIsCaughtAndItsFixPasses) {
   const Outcome outcome = run_lockstep({"repro", "--all", "--json"});
   EXPECT_EQ(outcome.exit_code, 0);
   const Json::Value json = outcome.json();
-  EXPECT_EQ(json["bugs"].size() + json["not_covered"].size(), 40U);
+  EXPECT_EQ(json["bugs"].size(), 40U);
   std::map<std::string, Json::Value> by_name;
   for (const Json::Value& bug : json["bugs"]) {
     EXPECT_TRUE(bug["caught"].asBool() && bug["fixed_passes"].asBool()) << bug.toStyledString();
@@ -47,6 +47,9 @@ TEST(Repro, EveryPlantedBugIsCaughtAndItsFixPasses) {
            {"even-heads-taken-for-uneven", "heads > ranks"},
            {"uneven-sequence-not-rejected", "does not match"},
            {"metric-at-end-of-name-ignored", "but a resume rebuilds []"},
+           {"export-ties-to-wrong-tensor", "export of model.embed_tokens.weight"},
+           {"shards-merged-in-text-order", "is not what was saved"},
+           {"stale-secondary-shard-after-load", "weight/lm_head.weight is not what was saved"},
            {"catch-all-hides-the-error", "came out as bad input"}}) {
     EXPECT_THAT(by_name.at(name)["symptom"].asString(), HasSubstr(symptom)) << name;
   }
@@ -67,8 +70,6 @@ TEST(Repro, ListsAllAndRefusesOtherNames) {
   const Json::Value list = run_lockstep({"repro", "--list", "--json"}).json();
   for (const Json::Value& bug : list["bugs"])
     EXPECT_THAT(bug["url"].asString(), HasSubstr("https://github.com/"));
-  for (const Json::Value& bug : list["not_covered"])
-    EXPECT_EQ(run_lockstep({"repro", bug["name"].asString()}).exit_code, 3);
   const Outcome unknown = run_lockstep({"repro", "no-such-bug"});
   EXPECT_EQ(unknown.exit_code, 2);
   EXPECT_THAT(unknown.err, HasSubstr("--list"));
