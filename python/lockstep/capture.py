@@ -24,6 +24,7 @@ class Update:
     limits: set[float] = field(default_factory=set)  # What the loop asked PyTorch to clip to.
     norms: list[Any] = field(default_factory=list)
     skipped: Any = None
+    zeroed: set[Parameter] = field(default_factory=set)
     cleared: tuple[int, int] = 0, 0  # How many passes and norms came before the last zero_grad.
 
     def has_cleared_overflow(self) -> bool:

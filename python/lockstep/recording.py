@@ -42,6 +42,8 @@ class Recording:
     def __init__(
         self, trace: judge.StrPath, model: torch.nn.Module, optimizer: Any, options: Options
     ) -> None:
+        if not hasattr(torch.nn.utils, "get_total_norm"):
+            raise Refused(f"recording needs PyTorch 2.6 or later, but this is {torch.__version__}")
         self.path = Path(trace).absolute()
         self.report: judge.Report | None = None
         self._outcome: Outcome | None = None
@@ -136,6 +138,8 @@ class Recording:
         self.report = judge.check(self.path, allow=options.allow, require=options.require, html=options.html)
         for hint in outcome.hints if self.report.verdict == "fail" else ():
             self._say(f"hint: {hint}")
+        if "micro-batches-unweighted" in self.report.causes:
+            self._say('hint: if micro-batches are meant to weigh equally, pass weighting="equal"')
         self._say(f"the report\n{self.report.text.rstrip()}")
 
     def _say(self, message: str) -> None:
@@ -179,6 +183,8 @@ class Recording:
                 "gradients from before the recording are waiting for an update; start right after an update "
                 "and its zero_grad, or pass skip=1"
             )
+        if not (update := capture.updates[-1]).passes:
+            update.zeroed = self._trainer.zeroed(capture.groups)
         self._was_reached = False
         return self._trainer.scaling()
 

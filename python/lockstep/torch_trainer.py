@@ -174,6 +174,9 @@ class TorchTrainer(Trainer):
         gradients = (p.tensor.grad for group in self.groups() for p in group.parameters)
         return any(bool(fsdp.local(gradient).any()) for gradient in gradients if gradient is not None)
 
+    def zeroed(self, groups: list[Group]) -> set[Parameter]:
+        return {p for group in groups for p in group.parameters if p.tensor.grad is not None}
+
     def types(self, autocast: str | None) -> dict[str, str]:
         stored = coarsest(type_name(p.tensor.dtype) for group in self.groups() for p in group.parameters)
         frozen = [p.tensor.dtype for p in self.model.parameters() if p.tensor.dtype.itemsize == 2]

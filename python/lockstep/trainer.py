@@ -102,6 +102,10 @@ class Trainer(ABC):
     def is_accumulating(self) -> bool:
         """Whether gradients of earlier backward passes are waiting for an update."""
 
+    def zeroed(self, groups: list[Group]) -> set[Parameter]:
+        """Those that start an update with a gradient of zeros, and so are updated even if they go unused."""
+        return set()
+
     @abstractmethod
     def types(self, autocast: str | None) -> dict[str, str]: ...
 

@@ -12,6 +12,7 @@ from lockstep.capture import Capture, Update
 from lockstep.errors import Refused
 from lockstep.folder import Folder, Tensors
 from lockstep.losses import MicroBatch
+from lockstep.model import Parameter
 from lockstep.trainer import coarsest
 
 
@@ -141,17 +142,23 @@ class Writer:
         summary.has_tokens &= bool(tensors)
         return tensors
 
+    def _zeros(self, parameter: Parameter) -> torch.Tensor:
+        plan = self._capture.plan
+        shape = (plan.count(parameter),) if parameter in plan.sampled else parameter.shape
+        return torch.zeros(
+            shape, dtype=torch.promote_types(parameter.tensor.dtype, torch.float32), device="cpu"
+        )
+
     def _lost_state(self, tensors: Tensors) -> Tensors:
         """An optimizer that should have state, and has none, goes on from zeros."""
         if self._capture.start_step == 0 or any(key.startswith("state/") for key in tensors):
             return {}
-        plan = self._capture.plan
         return {
-            f"{kind}/{p.name}": torch.zeros(plan.count(p) if p in plan.sampled else p.shape, device="cpu")
+            f"{kind}/{p.name}": self._zeros(p)
             for group in self._capture.groups
             for p in group.parameters
             for kind in group.state_kinds.values()
-            if p not in plan.left_out
+            if p not in self._capture.plan.left_out
         }
 
     def _step_tensors(self, step: int, job: _Summary) -> Tensors:
@@ -167,6 +174,9 @@ class Writer:
                 tensors |= {f"{key}/{index}": t.clone() for key, t in self._inputs[step][index].items()}
                 for layer, choices in batch.forward.expert_choices.items():
                     tensors[f"expert_choices/{index}/{layer}"] = choices.long().clone()
+        for parameter in self._updates[step].zeroed - self._capture.plan.left_out:
+            if not any(f"grad/{index}/{parameter.name}" in tensors for index in range(len(batches))):
+                tensors[f"grad/0/{parameter.name}"] = self._zeros(parameter)
         for index in range(len(batches), job.micro_batches):  # A short update, as at the end of an epoch.
             tensors[f"loss_weight/{index}"] = _scalar(0)
             for key in ("input_ids", "labels") if job.has_tokens else ():

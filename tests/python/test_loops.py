@@ -185,6 +185,18 @@ def test_odd_parameters_pass_under_checkpointing(trace, reentrant):
     assert ["grad/0/sometimes.bias" in tensors(trace, step) for step in range(3)] == [False, True, False]
 
 
+def test_an_unused_parameter_moves_if_its_gradient_was_zeroed_and_kept(trace):
+    model = Odd()
+    optimizer = adamw(model)
+    with lockstep.record(trace, model, optimizer):
+        for step in range(3):
+            model(step, False).backward()
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=False)
+    lockstep.assert_passes(trace)
+    assert not tensors(trace, 2)["grad/0/sometimes.bias"].any()
+
+
 def test_closures_penalties_and_evaluation_pass(trace):
     model = Net()
     optimizer = adamw(model)
