@@ -1,7 +1,7 @@
 #include <CLI/CLI.hpp>
 
 #include "cli/judging.h"
-#include "common/trace.h"
+#include "oracles/trace_check.h"
 
 namespace lockstep::cli {
 namespace {
@@ -15,14 +15,7 @@ Outcome check(CheckOptions options) {
   keep_freed_memory();
   const TraceReader reader(options.trace);
   options.verifier.progress = make_progress();
-  oracles::Verifier verifier(reader.header(), options.verifier);
-  std::unique_ptr<Snapshot> before = reader.open_step(0);
-  for (int64_t step = 0; step < reader.header().steps; ++step) {
-    std::unique_ptr<Snapshot> after = reader.open_step(step + 1);
-    verifier.check({step, *before, *after});
-    before = std::move(after);
-  }
-  return outcome_of(verifier.finish());
+  return outcome_of(oracles::verify_trace(reader, reader.header(), options.verifier));
 }
 
 }  // namespace

@@ -129,7 +129,12 @@ fuzz::Miniature make_space(const FuzzOptions& options, const Case& job,
   fuzz::Miniature miniature = fuzz::make_miniature(setup);
   if (run.sample_length) miniature.space.fix("length", *run.sample_length);
   fit(miniature.space);
-  for (const std::string& word : options.only) miniature.space.keep_only(word);
+  try {
+    for (const std::string& word : options.only) miniature.space.keep_only(word);
+  } catch (const InputError& error) {
+    if (!options.subject.given()) throw;
+    throw InputError(fmt::format("{}. A subject has only the values that its greeting names", error.what()));
+  }
   require_same_cases(miniature.space, options);
   return miniature;
 }

@@ -91,6 +91,10 @@ void take_report(const oracles::Report& report, fuzz::Judgement& judgement) {
 
 Examination examine(Subject& subject, const Run& run, const oracles::VerifierOptions& options,
                     const fs::path& trace_dir) {
+  if (run.spec().forward_only || run.spec().restart || !run.spec().checkpoint.empty())
+    throw InputError(
+        "a subject trains from the first step to the last; drop forward_only, restart and checkpoint from "
+        "the case");
   const engine::Setup& setup = run.setup();
   Examination result;
   fuzz::Judgement& judgement = result.judgement;

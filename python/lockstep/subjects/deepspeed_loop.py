@@ -1,6 +1,5 @@
 """A case, trained by DeepSpeed. It is copied into scripts, so it uses nothing of lockstep."""
 
-import contextlib
 import copy
 import tempfile
 from typing import Any
@@ -53,15 +52,8 @@ class Trainer:
                 engine.set_gradient_accumulation_boundary(last)
             # The engine takes the mean over ranks and micro-batches, of what is already a share.
             factor = case.asked("world_size") * case.asked("micro_batches")
-            if case.setting("trainer.style") == "no_sync":
-                with contextlib.nullcontext() if last else engine.no_sync():
-                    engine.backward(engine(**batch).loss * factor)
-            else:
-                engine.backward(engine(**batch).loss * factor)
-            if case.setting("trainer.style") == "own_boundary":
-                if last:
-                    engine.step()
-            else:
+            engine.backward(engine(**batch).loss * factor)
+            if not case.setting("trainer.style") or last:  # Only a managed engine counts the passes.
                 engine.step()
         result = engine.get_global_grad_norm() if case.asked("clip") else None, engine.skipped_steps > skips
         if case.setting("trainer.between") == "checkpoint":

@@ -93,7 +93,7 @@ _FSDP2: Features = {
     "units": _own("fsdp2.units", "~root:1 layers:3 blocks:1 layers_and_head:1"),
     "replicas": _own("fsdp2.replicas", "~none:2 2:1 1:0.3", "ranks=2|4"),
     "style": _own("trainer.style", "~always_sync:1 no_gradient_sync:2 no_all_reduce:1", _ACCUMULATES),
-    "reshard": _own("fsdp2.reshard_after_forward", "~default:2 true:1 false:1"),
+    "after_forward": _own("fsdp2.reshard_after_forward", "~default:2 true:1 false:1"),
     "partial_reshard": _switch("fsdp2.reshard_after_forward", "ranks=4,replicas=none", odds=1, to="2"),
     "keep_gathered": _switch("fsdp2.keep_gathered", _ACCUMULATES, odds=3),
     "shard_columns": _switch("fsdp2.shard_columns"),
@@ -131,6 +131,12 @@ _DEEPSPEED: Features = {
     "sequential_gather": _switch(_ZERO + "stage3_allgather_sequential", "stage=3"),
     "granularity": _own(_ZERO + "stage3_module_granularity_threshold", "~off:5 on=20,1000:1", "stage=3"),
     "secondary_shards": _switch(_ZERO + "zero_hpz_partition_size", "stage=3,ranks=2|4", odds=3, to="2"),
+    "leaves": _own(
+        _ZERO + "leaf_module.name_suffixes", '~none:6 mlp=["mlp"]:1 layer=["layers.0"]:1', "stage=3"
+    ),
+    "persistence_limit": _switch(_ZERO + "stage3_model_persistence_threshold", "stage=3", to="20"),
+    "no_norm": _switch(_ZERO + "compute_grad_norm", "stage=1|2,clipping=off", odds=3, to="false"),
+    "no_overflow_test": _switch("bf16.check_grad_overflow", "precision=bf16", to="false"),
     "plain_linear": _switch(_ZERO + "memory_efficient_linear", "stage=3", to="false"),
     "sharded_init": _switch("trainer.sharded_init", "stage=3", odds=2),
     "partial_offload": _own(
@@ -143,7 +149,7 @@ _DEEPSPEED: Features = {
     "torch_adam": _switch("optimizer.params.torch_adam", "optimizer=AdamW|Adam,bias_correction=true", odds=3),
     "autocast": _own("trainer.autocast", "~off:6 bfloat16:1", "precision=fp32|bf16"),
     "two_groups": _switch("trainer.two_groups", odds=3),
-    "style": _own("trainer.style", "~managed:6 own_boundary:2", _ACCUMULATES),
+    "style": _own("trainer.style", "~managed:5 own_boundary:2 unmanaged:2", _ACCUMULATES),
     "spare_use": _spare_use(),
     "between": _own("trainer.between", "~nothing:12 evaluate:2 checkpoint:2"),
     "between_in_3": _own(
@@ -185,10 +191,14 @@ def _adapt_for_deepspeed(case: Case) -> str | None:
     for part in "offload_optimizer", "offload_param":
         if zero.get(part, {}).get("device") == "nvme":
             zero[part]["device"] = "cpu"
-    if case.setting("optimizer.type") == "SGD" and zero.get("stage"):
+    if case.setting("optimizer.type") in ("SGD", "Muon") and zero.get("stage"):
         config["zero_allow_untested_optimizer"] = True
     if case.setting("trainer.autocast"):
         config["torch_autocast"] = {"enabled": True, "dtype": case.setting("trainer.autocast")}
+    if case.setting("trainer.style") == "unmanaged":
+        config["managed_gradient_accumulation"] = False
+        if not hasattr(constants, "MANAGED_GRADIENT_ACCUMULATION"):
+            return "this release has no managed_gradient_accumulation"
     if case.asked("gradient_factor") and not hasattr(constants, "GRADIENT_ALLREDUCE_OP"):
         return "this release has no gradient_allreduce_op"
     if set(case.setting("bf16", {})) - set(precision_config.DeepSpeedBF16Config.model_fields):
