@@ -35,6 +35,7 @@ add_subdirectory(oracles)
 add_subdirectory(properties)
 add_subdirectory(cli)
 add_subdirectory(bench)
+include(cmake/install.cmake)
 
 if(LOCKSTEP_TESTS)
   enable_testing()

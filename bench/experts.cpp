@@ -88,7 +88,8 @@ void measure(Rank& rank, double skew) {
   GradientStore gradients(rank);
   Layers layers(rank, weights, &gradients);
   ExpertBlock block(layers);
-  weights.load(source);
+  weights.load(source, /*keeps_digits=*/false);
+  weights.publish();
 
   const int64_t tokens = rank.setup.sample_length;
   const int64_t count = tokens * model.hidden_size;
@@ -108,7 +109,7 @@ void measure(Rank& rank, double skew) {
   const double seconds = seconds_of(rank.scheduler, [&] {
     const Rows input{inputs.at(run++), tokens, model.hidden_size};
     const auto enter = [&](int layer) {
-      weights.expect({TensorTable::layer_unit(layer)});
+      weights.expect(std::array{TensorTable::layer_unit(layer)});
       layers.enter(TensorTable::layer_unit(layer));
     };
     block.router().begin_micro_batch();

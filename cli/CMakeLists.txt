@@ -8,7 +8,3 @@ target_compile_options(lockstep_cli PRIVATE -O1)
 add_executable(lockstep main.cpp)
 target_link_libraries(lockstep PRIVATE lockstep_cli)
 set_target_properties(lockstep PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
-# pip's build sets the first variable, so that the program lands on the environment's PATH.
-if(SKBUILD_SCRIPTS_DIR)
-  install(TARGETS lockstep DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT program)
-endif()

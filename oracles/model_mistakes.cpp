@@ -56,11 +56,13 @@ void add_ignoring(const Ignorable& ignorable, const ModelInputs& inputs, std::ve
 // Each group is averaged by weight, and then all groups count alike.
 void add_averaging(const Averaging& averaging, const ModelInputs& inputs, std::vector<Misreading>& all) {
   std::map<std::pair<int, int64_t>, double> weights;
-  for (const RecordedMicroBatch& batch : inputs.micro_batches)
-    weights[averaging.group_of(batch)] += batch.weight();
+  for (const RecordedMicroBatch& batch : inputs.micro_batches) {
+    // One without samples is a rank that shares another's, and no trainer would count it.
+    if (!batch.tokens.ids.empty()) weights[averaging.group_of(batch)] += batch.weight();
+  }
   Misreading misreading = {{{causes::kMicroBatchesUnweighted, averaging.detail}}, inputs};
   for (RecordedMicroBatch& batch : misreading.inputs.micro_batches) {
-    const double weight = weights.at(averaging.group_of(batch));
+    const double weight = batch.tokens.ids.empty() ? 0 : weights.at(averaging.group_of(batch));
     if (weight > 0) batch.emphasis = inputs.total_weight / (weight * static_cast<double>(weights.size()));
   }
   const auto weighs_alike = [&](const ModelInputs& other) {

@@ -61,3 +61,12 @@ if(TARGET lockstep_cudnn)
   target_compile_definitions(cudnn_tests PRIVATE MOCK_DRIVER="$<TARGET_FILE:mock_driver>")
   add_dependencies(cudnn_tests mock_driver)
 endif()
+
+add_test(NAME install.install COMMAND ${CMAKE_COMMAND} --install ${PROJECT_BINARY_DIR} --prefix installed)
+add_test(NAME install.works COMMAND ${PROJECT_SOURCE_DIR}/ci/test-install installed)
+set_tests_properties(install.install PROPERTIES FIXTURES_SETUP installed)
+set_tests_properties(install.works PROPERTIES FIXTURES_REQUIRED installed)
+# That test builds the example. This target only gives clang-tidy its compile commands.
+file(GLOB example ${PROJECT_SOURCE_DIR}/examples/cpp/*.cpp)
+add_library(cpp_example OBJECT EXCLUDE_FROM_ALL ${example})
+target_link_libraries(cpp_example PRIVATE lockstep_oracles GTest::gmock)

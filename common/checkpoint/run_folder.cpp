@@ -14,8 +14,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::string_view kDamagedFolder = "damaged";
-
 // Returns `folder`, which is then on the disk along with any parent that had to be made.
 fs::path make_folder(const fs::path& folder) {
   std::error_code error;
@@ -28,7 +26,7 @@ fs::path make_folder(const fs::path& folder) {
 }
 
 std::string free_name(const fs::path& folder, const std::string& wanted) {
-  const bool reserved = wanted == kLatestFile || wanted == kDamagedFolder || wanted == "log.jsonl";
+  const bool reserved = wanted == kLatestFile || wanted == "log.jsonl";
   for (int version = reserved ? 1 : 0;; ++version) {
     std::string name = version == 0 ? wanted : fmt::format("{}-v{}", wanted, version);
     if (!is_taken(folder / name)) return name;
@@ -82,14 +80,6 @@ void RunFolder::require_run(const Saved& checkpoint) const {
 void RunFolder::point_latest_at(const std::string& name) {
   write_durably(path_ / kLatestFile, name + '\n');
   latest_ = name;
-}
-
-fs::path RunFolder::set_aside(const Saved& damaged) {
-  const fs::path folder = make_folder(path_ / kDamagedFolder);
-  fs::path destination = folder / free_name(folder, damaged.name());
-  rename_durably(damaged.path, destination);
-  std::erase_if(saved_, [&](const Saved& saved) { return saved.path == damaged.path; });
-  return destination;
 }
 
 void RunFolder::resume_from(const Saved& loaded) {

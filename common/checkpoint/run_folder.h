@@ -2,12 +2,11 @@
 //
 //   OUT/<name>/    one checkpoint: checkpoint.json, its shards, and `name`, which commit() adds
 //   OUT/latest     the name of the checkpoint that was last committed or resumed
-//   OUT/damaged/   checkpoints that failed to load; never read or removed
 //
 // A save:    stage(step); every rank writes its files under staging_path(OUT, step) and makes them durable
 //            (write_durably or sync_to_disk, in disk.h); a barrier; checkpoint.json; commit(); retain().
 //            If anything before commit() fails, abandon().
-// A resume:  try candidates() in order, and set_aside() each that is damaged; resume_from(); retain().
+// A resume:  resume_from() the first of candidates().
 //
 // A kill at any point leaves only whole checkpoints under their names, and never fewer than one once there
 // was one. Every I/O failure is an InputError that names the file. Calls may come from any thread, one at a
@@ -47,9 +46,7 @@ class RunFolder {
   // An error message for each checkpoint whose checkpoint.json cannot be read. These are left alone.
   const std::vector<std::string>& unreadable() const { return unreadable_; }
 
-  // Moves a candidate to damaged/, so that it cannot outrank a sound one. Returns its new path.
-  std::filesystem::path set_aside(const Saved& damaged);
-  // Points `latest` at a candidate that has loaded. Refuses a folder that also holds another run.
+  // Points `latest` at a candidate. Refuses a folder that also holds another run.
   void resume_from(const Saved& loaded);
 
   // Creates staging_path(), empty, and returns it.

@@ -16,7 +16,7 @@ using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 using Words = std::vector<std::string>;
 
-class Train : public ::testing::Test {
+class TrainingRun : public ::testing::Test {
  protected:
   Words words(const Words& more) const {
     Words all = {"train",
@@ -64,7 +64,7 @@ class Train : public ::testing::Test {
   const fs::path out_ = folder_.path() / "run";
 };
 
-TEST_F(Train, ResumesOnRealProcessesBitForBit) {
+TEST_F(TrainingRun, ResumesOnRealProcessesBitForBit) {
   const Json::Value whole = train({"--ranks", "2", "--steps", "6"});
   train({"--ranks", "2", "--steps", "3", "--out", out_, "--resume", "--save-every", "1", "--val-every", "2"});
   const Json::Value rest = train({"--ranks", "2", "--steps", "6", "--out", out_, "--resume"});
@@ -75,7 +75,7 @@ TEST_F(Train, ResumesOnRealProcessesBitForBit) {
   EXPECT_TRUE(train({"--ranks", "2", "--steps", "6", "--out", out_, "--resume"})["losses"].empty());
 }
 
-TEST_F(Train, KeepsItsBatchOnOtherRankCounts) {
+TEST_F(TrainingRun, KeepsItsBatchOnOtherRankCounts) {
   const Json::Value whole =
       train({"--backend", "sim", "--precision", "fp64", "--ranks", "4", "--steps", "4"});
   int step = 0;
@@ -87,7 +87,7 @@ TEST_F(Train, KeepsItsBatchOnOtherRankCounts) {
   }
 }
 
-TEST_F(Train, KeepsTheBestAndTheNewestAcrossAResume) {
+TEST_F(TrainingRun, KeepsTheBestAndTheNewestAcrossAResume) {
   const Words options = {"--out", out_,     "--resume", "--save-every", "1", "--val-samples",
                          "3",     "--keep", "2",        "--keep-last",  "1", "--mode",
                          "max",   "--name", "{step}",   "--steps"};
@@ -104,13 +104,13 @@ TEST_F(Train, KeepsTheBestAndTheNewestAcrossAResume) {
                                                   "step=" + validations[1]["step"].asString()}));
 }
 
-TEST_F(Train, SavesByTheClock) {
+TEST_F(TrainingRun, SavesByTheClock) {
   train({"--out", out_, "--steps", "3", "--save-minutes", "1e-12", "--keep-last", "9"});
   EXPECT_THAT(checkpoints(), ElementsAre("step=1", "step=2", "step=3"));
 }
 
 // The shell signals the job once its log shows a step, and tries a second job before that.
-TEST_F(Train, SavesAndStopsOnSigtermAndKeepsOtherJobsOut) {
+TEST_F(TrainingRun, SavesAndStopsOnSigtermAndKeepsOtherJobsOut) {
   constexpr const char* kScript = R"(log=$1; shift; "$@" & job=$!
     until grep -qs '"event": *"step"' "$log"; do kill -0 $job || exit; sleep 0.05; done
     "$@" >/dev/null; echo "second job: $?" >&2
@@ -132,7 +132,7 @@ TEST_F(Train, SavesAndStopsOnSigtermAndKeepsOtherJobsOut) {
   }
 }
 
-TEST_F(Train, NamesADamagedFileAndLosesNothing) {
+TEST_F(TrainingRun, NamesADamagedFileAndLosesNothing) {
   train({"--ranks", "2", "--steps", "2", "--out", out_, "--save-every", "1"});
   std::string bytes = read_bytes(out_ / "step=2/rank-1.safetensors");
   bytes.back() ^= 1;
@@ -143,7 +143,7 @@ TEST_F(Train, NamesADamagedFileAndLosesNothing) {
   EXPECT_EQ(train(resume)["first_step"], 1);
 }
 
-TEST_F(Train, RefusesWhatWouldSpoilARun) {
+TEST_F(TrainingRun, RefusesWhatWouldSpoilARun) {
   train({"--steps", "1", "--out", out_});
   EXPECT_THAT(refusal({"--out", out_}), HasSubstr("add --resume"));
   EXPECT_THAT(refusal({"--out", out_, "--resume", "--seed", "1"}), HasSubstr("other samples"));
@@ -157,7 +157,7 @@ TEST_F(Train, RefusesWhatWouldSpoilARun) {
       HasSubstr("changed since the checkpoint: gradient_clipping"));
 }
 
-TEST_F(Train, ItsExportGoesOnWithTheSameLoss) {
+TEST_F(TrainingRun, ItsExportGoesOnWithTheSameLoss) {
   const Json::Value whole = train({"--steps", "3"});
   train({"--steps", "2", "--out", out_});
   const fs::path model = folder_.path() / "model";

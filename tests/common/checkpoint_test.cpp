@@ -80,7 +80,7 @@ TEST(Manifest, NamesEveryFlippedByte) {
 TEST(Export, SplitsIntoFilesThatHoldTheSameWeights) {
   const Checkpoint saved(fixture("formats/1/checkpoint"));
   const TempDir folder;
-  export_model(saved, folder.path(), DType::kF32, /*file_bytes=*/200);
+  export_model(saved, folder.path(), DType::kF64, /*file_bytes=*/200);
   EXPECT_TRUE(fs::exists(folder.path() / "model.safetensors.index.json"));
   const ModelSpec model = parse_model_config(open_model(folder.path()).config, "config.json");
   const auto exported = stored_weights(folder.path(), model, 0);

@@ -49,18 +49,6 @@ TEST_F(Folder, ResumesFromTheNewestWhateverLatestSays) {
   EXPECT_EQ(read_bytes(out_ / "latest"), "step=10\n");
 }
 
-TEST_F(Folder, ADamagedCheckpointDisplacesNoSoundOne) {
-  save(*folder_, 1, 2.0);
-  save(*folder_, 2, 3.0);
-  save(*folder_, 3, 1.0);
-  reopen();
-  folder_->set_aside(folder_->candidates()[0]);
-  folder_->resume_from(folder_->candidates()[0]);
-  folder_->retain(kBestAndLast);
-  EXPECT_THAT(names_in(out_), ElementsAre("damaged", "latest", "step=1", "step=2"));
-  EXPECT_TRUE(is_whole(out_ / "damaged/step=3"));
-}
-
 TEST_F(Folder, NeverOverwrites) {
   save(*folder_, 5, 1);
   EXPECT_EQ(save(*folder_, 5, 1).name(), "step=5-v1");

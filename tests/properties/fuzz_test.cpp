@@ -83,7 +83,8 @@ TEST(Fuzz, FindsAndShrinksEveryPlantedBug) {
         run_campaign(space, {.bug = &bug}, {.cases = 2000, .failures = 1, .folder = dir.path()});
     ASSERT_EQ(campaign.failures.size(), 1) << bug.name;
     const Failure& failure = campaign.failures.front();
-    EXPECT_LE(failure.shrunk.ranks, 4) << bug.name;
+    // Ranks sort alike as text and as numbers up to 10, and 12 is the next count that is drawn.
+    EXPECT_LE(failure.shrunk.ranks, bug.name == "shards-merged-in-text-order" ? 12 : 4) << bug.name;
     EXPECT_LE(failure.shrunk.parameters, 200) << bug.name;
     EXPECT_EQ(judge(parse_case(read_json_file(failure.file), failure.file), {}, {}).verdict,
               oracles::Verdict::kPass)
