@@ -242,6 +242,9 @@ class Table {
   }
 
   void other_groups() {
+    // At a rate of 0 every optimizer leaves the weights alone, so one without state would explain any fault.
+    const auto is_still = [](const Rate& rate) { return rate.now.value == 0; };
+    if (std::all_of(step_.rates.begin(), step_.rates.end(), is_still)) return;
     for (size_t g = 0; g < header_.recipe.groups.size(); ++g) {
       ParameterGroup rule = header_.recipe.groups[g];
       rule.parameters.clear();

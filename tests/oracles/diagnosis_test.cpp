@@ -188,6 +188,17 @@ TEST(Diagnosis, InventsNoCauseForAnUnknownFault) {
   for (const oracles::Finding& finding : report.findings) EXPECT_EQ(finding.cause, "") << to_text(report);
 }
 
+TEST(Diagnosis, BlamesNoOtherOptimizerWhileTheRateIsZero) {
+  Subject subject = small_subject(Optimizer::kAdamW, DType::kF32);
+  for (std::vector<double>& rates : subject.header.rates) rates[0] = 0;
+  Recording recording = record(subject);
+  recording.header.recipe.groups[0].beta1 = 0.3;
+  const Report report = recording.verify();
+  ASSERT_EQ(report.verdict, Verdict::kFail);
+  EXPECT_EQ(report.findings[0].step, 0);
+  EXPECT_NE(report.findings[0].cause, kWrongOptimizer) << to_text(report);
+}
+
 TEST(Diagnosis, StatesAFactorNearOne) {
   Subject subject = small_subject(Optimizer::kSgd, DType::kF64);
   subject.scaled_step = 0;
