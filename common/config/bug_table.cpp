@@ -8,6 +8,8 @@ using enum Exposure;
 
 constexpr Release kMuon = {0, 17, 6};
 constexpr Release kMuonStage3 = {0, 18, 9};
+// Runs show how this release differs from 0.19.5, but not which one in between brought each change.
+constexpr Release kByRuns = {0, 20, 4};
 
 // `first` is the release that added the faulty code, or the feature. A bug with two ranges has two rows.
 // clang-format off
@@ -18,10 +20,10 @@ constexpr KnownBug kBugs[] = {
      "Muon with reduce_scatter is silently wrong: a matrix that straddles two partitions is "
      "orthogonalised from "
      "a partly unreduced gradient. Set zero_optimization.reduce_scatter to false"},
-    {"muon-off-under-sharded-init", kMuonStage3, kOpen, [](R r) { return r.muon_in_stage_3(); },
+    {"muon-off-under-sharded-init", kMuonStage3, kByRuns, [](R r) { return r.muon_in_stage_3(); },
      "no weight qualifies for Muon, so AdamW silently trains them all",
      kConditional, "the model is built under zero.Init, as transformers does in stage 3"},
-    {"muon-is-sgd-without-zero", kMuon, kOpen,
+    {"muon-is-sgd-without-zero", kMuon, kByRuns,
      [](R r) { return r.muon() && (r.stage() == 0 || r.bf16_wrapper()); },
      "Muon silently runs as plain SGD in stage 0, and in stage 1 with bf16 and fp32 accumulation. Use "
      "stage 2"},
@@ -29,27 +31,45 @@ constexpr KnownBug kBugs[] = {
      [](R r) { return r.muon() && r.stage_1_or_2() && r.offloads() && r.plan.reduce_scatter; },
      "with optimizer offload, Muon silently runs as plain SGD; later releases refuse this config. Turn "
      "offload off"},
-    {"muon-is-sgd-with-offload", kMuon, kOpen,
+    {"muon-is-sgd-with-offload", kMuon, kByRuns,
      [](R r) { return r.muon() && r.stage_1_or_2() && r.offloads() && !r.plan.reduce_scatter; },
      "with optimizer offload, Muon silently runs as plain SGD. Turn offload off"},
-    {"muon-is-sgd-without-contiguous-gradients", kMuonStage3, kOpen,
+    {"muon-is-sgd-without-contiguous-gradients", kMuonStage3, kByRuns,
      [](R r) { return r.muon_in_stage_3() && !r.zero.contiguous_gradients; },
      "in stage 3 without contiguous_gradients, Muon silently runs as plain SGD. Turn them on"},
-    {"muon-is-sgd-above-bucket-size", kMuonStage3, kOpen,
+    {"muon-is-sgd-above-bucket-size", kMuonStage3, kByRuns,
      [](R r) { return r.stage() == 3 && r.orthogonalises() && (r.largest_muon_matrix
                    ? *r.largest_muon_matrix > r.plan.reduce_bucket_size
                    : r.zero.bucket_auto || r.plan.reduce_bucket_size < Plan().reduce_bucket_size); },
      "in stage 3, a matrix larger than reduce_bucket_size silently gets plain SGD. Raise the size",
      kConditional, "a matrix is that large, as feed-forward ones are under \"auto\"; --model settles it",
      ModelTrait::kLargeMatrix},
-    {"muon-orthogonalises-each-micro-batch", kMuonStage3, kOpen,
+    {"muon-orthogonalises-each-micro-batch", kMuonStage3, kByRuns,
      [](R r) { return r.stage() == 3 && r.orthogonalises() && r.plan.micro_batches > 1; },
      "stage 3 orthogonalises each micro-batch and sums the results, so the step is silently too large. "
      "Use stage 2"},
     {"muon-clips-the-update", kMuon, kOpen, [](R r) { return r.orthogonalises() && r.recipe.clip > 0; },
      "clipping measures the orthogonalised update and not the gradient, so every step silently shrinks. Set "
      "gradient_clipping to 0"},
-    {"muon-update-divided-by-loss-scale", kMuon, kOpen,
+    {"muon-clips-the-update", kByRuns, kOpen,
+     [](R r) { return r.muon() && r.stage_1_or_2() && r.offloads() && r.recipe.clip > 0; },
+     "clipping measures the orthogonalised update and not the gradient, so every step silently shrinks. Set "
+     "gradient_clipping to 0"},
+    {"muon-momentum-keeps-old-loss-scale", kMuon, kOpen,
+     [](R r) { return r.orthogonalises() && r.precision.fp16 && r.recipe.loss_scaling.dynamic; },
+     "the momentum is kept loss-scaled and never rescaled, so old gradients silently get the wrong weight. "
+     "Use bf16", kConditional, "the loss scale changes"},
+    {"muon-fp32-accum-loses-gradients", kByRuns, kOpen,
+     [](R r) { return r.muon() && r.sums_wider() && r.plan.reduce_scatter && r.zero.contiguous_gradients &&
+         (r.stage() == 2 || (r.stage() == 1 && r.plan.overlap_comm && !r.bf16_wrapper())); },
+     "a norm weight, bias or head that precedes a Muon matrix in a bucket silently gets a gradient of zero. "
+     "Set reduce_scatter to false"},
+    {"muon-unused-matrix-dtype", kByRuns, kOpen,
+     [](R r) { return r.muon_in_stage_1_or_2() && r.sums_wider(); },
+     "Muon fails on a momentum and a gradient of different types", kPossible, "a matrix gets no gradient"},
+    {"muon-empty-matrix", kMuon, kOpen, [](R r) { return r.muon(); }, "Muon divides by zero",
+     kPossible, "a matrix has no columns", ModelTrait::kEmptyParameter},
+    {"muon-update-divided-by-loss-scale", kMuon, kByRuns,
      [](R r) { return r.orthogonalises() && r.precision.fp16 &&
          (r.recipe.loss_scaling.dynamic || r.recipe.loss_scaling.initial != 1); },
      "the orthogonalised update is divided by the loss scale, so the matrices barely move. Use bf16"},
@@ -57,7 +77,7 @@ constexpr KnownBug kBugs[] = {
          r.recipe.groups[0].ns_steps != 5 || r.recipe.groups[0].shape_factor != ShapeFactor::kOriginal); },
      "nesterov, ns_steps and shape_factor are silently ignored: it runs Nesterov, five steps and the "
      "original factor"},
-    {"muon-overflow-poisons-momentum", kMuon, kOpen,
+    {"muon-overflow-poisons-momentum", kMuon, kByRuns,
      [](R r) { return r.orthogonalises() && (r.precision.fp16 || r.precision.bf16); },
      "the momentum takes in a non-finite gradient before the overflow test, and never recovers",
      kPossible, "a gradient overflows once"},
@@ -81,26 +101,28 @@ constexpr KnownBug kBugs[] = {
      [](R r) { return r.pipeline && r.plan.micro_batches > 1; },
      "each earlier pipeline stage divides the gradient by gradient_accumulation_steps once more",
      kConditional, "the model has two or more pipeline stages"},
-    {"zero1-fp32-accum-unreduced", {0, 10, 2}, kOpen,
+    {"accum-divides-each-output", {0, 18, 3}, {0, 19, 3}, [](R r) { return r.plan.micro_batches > 1; },
+     "gradients are silently divided by gradient_accumulation_steps twice",
+     kPossible, "the model returns both a loss and its logits, and backward's scale_wrt_gas is left on"},
+    {"zero1-fp32-accum-unreduced", {0, 10, 2}, kByRuns,
      [](R r) { return r.stage() == 1 && r.accumulates_in_fp32() &&
          (r.precision.fp16 || (r.precision.bf16 && r.offloads())) && r.several_ranks(); },
      "stage 1 with fp32 accumulation silently updates from each rank's own unreduced gradient. Use "
      "stage 3, or "
      "remove grad_accum_dtype"},
     {"zero2-ignores-accum-dtype", {0, 10, 2}, kOpen,
-     [](R r) { return r.stage() == 2 && r.accumulates_in_fp32() &&
-         (r.precision.fp16 || r.precision.bf16) && r.plan.micro_batches > 1; },
+     [](R r) { return r.stage() == 2 && r.sums_wider() && r.plan.micro_batches > 1; },
      "stage 2 silently sums micro-batches in 16 bits despite grad_accum_dtype. Use stage 3"},
-    {"zero3-predivide-not-undone", {0, 9, 4}, kOpen,
+    {"zero3-predivide-not-undone", {0, 9, 4}, kByRuns,
      [](R r) { return r.stage() == 3 && !r.plan.reduce_scatter &&
          r.zero.contiguous_gradients && !r.prescale && r.several_ranks() && r.predivide == r.plan.ranks; },
      "a gradient_predivide_factor equal to the rank count is never multiplied back, so gradients are "
      "silently "
      "too small. Remove it"},
-    {"zero2-noncontiguous-unreduced", kEver, kOpen,
+    {"zero2-noncontiguous-unreduced", kEver, kByRuns,
      [](R r) { return r.stage() == 2 && !r.zero.contiguous_gradients && r.several_ranks(); },
      "stage 2 without contiguous_gradients silently reduces nothing", kConditional, "it runs on CPUs"},
-    {"cpu-adam-ignores-coupled-decay", kEver, kOpen, [](R r) { return r.fused_adam() && !r.offloads() &&
+    {"cpu-adam-ignores-coupled-decay", kEver, kByRuns, [](R r) { return r.fused_adam() && !r.offloads() &&
          r.recipe.groups[0].optimizer == Optimizer::kAdam && r.recipe.groups[0].weight_decay > 0; },
      "fused Adam silently ignores adam_w_mode false. Set torch_adam", kConditional, "it runs on CPUs"},
     {"accum-mean-of-means", kEver, kOpen, [](R r) { return r.plan.micro_batches > 1 || r.several_ranks(); },
@@ -124,9 +146,18 @@ constexpr KnownBug kBugs[] = {
      "gradients are silently divided by a loss scale that backward never applied, and are never "
      "cleared. Use stage 1"},
     {"bf16-stage0-adam-one-step-ahead", {0, 17, 6}, kOpen,
-     [](R r) { return r.stage() == 0 && r.precision.bf16 && r.fused_adam(); },
+     [](R r) { return r.stage() == 0 && r.precision.bf16 && has_word("adam adamw", r.optimizer.type); },
      "a step on zero gradients at start-up silently puts Adam's bias correction one update ahead. Use "
      "stage 1"},
+    {"stage0-decays-at-start", {0, 17, 6}, kOpen,
+     [](R r) { return r.stage() == 0 && (r.precision.bf16 || r.precision.fp16) &&
+         r.recipe.groups[0].weight_decay > 0; },
+     "a step on zero gradients at start-up silently decays the masters once. Use stage 1",
+     kPossible, "the rate times weight_decay is large enough to matter"},
+    {"fp16-stage0-loss-not-scaled", {0, 18, 3}, kOpen,
+     [](R r) { return r.stage() == 0 && r.precision.fp16 &&
+         (r.recipe.loss_scaling.dynamic || r.recipe.loss_scaling.initial != 1); },
+     "gradients are silently divided by a loss scale that backward never applied. Use stage 1"},
     {"loss-scale-growth-halves-gradient", kEver, kOpen,
      [](R r) { return r.stage() > 0 && r.precision.fp16 && r.recipe.loss_scaling.dynamic; },
      "the update that doubles the loss scale divides by the new scale, so its gradient is halved",
@@ -140,7 +171,16 @@ constexpr KnownBug kBugs[] = {
     {"trailing-empty-parameter", kEver, {0, 19, 6}, [](R r) { return r.stage_1_or_2(); },
      "backward fails to find the owner of an empty tensor",
      kPossible, "a zero-sized parameter is trained", ModelTrait::kEmptyParameter},
-    {"stale-gradient-of-unused-parameter", kEver, kOpen,
+    {"zero-group-of-empty-parameters", kEver, kOpen, [](R r) { return r.stage_1_or_2(); },
+     "start-up fails with an index error",
+     kPossible, "all parameters of a group are zero-sized", ModelTrait::kEmptyParameter},
+    {"zero3-empty-parameter", kEver, kOpen, [](R r) { return r.stage() == 3; },
+     "forward fails to gather an empty tensor", kPossible, "a parameter is zero-sized",
+     ModelTrait::kEmptyParameter},
+    {"zero3-leaf-reduced-too-early", {0, 16, 0}, kOpen, [](R r) { return r.stage() == 3 && r.makes_leaves; },
+     "a leaf module's gradients are reduced before they exist. Lower stage3_module_granularity_threshold",
+     kConditional, "a module whose inputs need no gradient, such as the whole model, becomes a leaf"},
+    {"stale-gradient-of-unused-parameter", kEver, kByRuns,
      [](R r) { return r.stage() == 3 || (r.stage_1_or_2() && r.offloads()); },
      "a parameter without a gradient is silently updated from its previous one",
      kPossible, "a parameter is used in only some micro-batches"},

@@ -15,10 +15,12 @@ inline constexpr Release kOpen = {9999, 0, 0};  // No release with a fix is know
 // One way in which DeepSpeed may run the config. There are several where it leaves a choice to the caller.
 struct DeepSpeedRun : Settings {
   std::optional<int64_t> largest_muon_matrix;  // Empty without a model.
+  bool makes_leaves = false;                   // Of the modules below a granularity threshold.
 
   int stage() const { return plan.stage; }
   bool several_ranks() const { return plan.ranks > 1; }
   bool accumulates_in_fp32() const { return precision.accumulate == DType::kF32; }
+  bool sums_wider() const { return accumulates_in_fp32() && (precision.fp16 || precision.bf16); }
   bool offloads() const { return zero.offload_optimizer; }
   bool overlaps() const { return stage_1_or_2() && plan.overlap_comm && several_ranks(); }
   bool fused_adam() const { return has_word("adam adamw", optimizer.type) && !optimizer.torch_adam; }

@@ -31,6 +31,10 @@ DeepSpeedRun plain_run(const Settings& settings, const Surroundings& surrounding
       run.largest_muon_matrix = std::max(*run.largest_muon_matrix, element_count(parameter.shape));
     }
   }
+  for (const char* key : {"stage3_module_granularity_threshold", "module_granularity_threshold"}) {
+    const Json::Value& threshold = settings.json["zero_optimization"][key];
+    run.makes_leaves |= threshold.isNumeric() && threshold.asDouble() > 0;
+  }
   run.json = {};
   return run;
 }
@@ -80,8 +84,7 @@ bool shows(const Surroundings& surroundings, ModelTrait trait) {
 
 std::string releases_of(const KnownBug& bug) {
   const std::string since = bug.first == kEver ? "" : fmt::format("since {}, ", release_name(bug.first));
-  if (bug.fixed == kOpen)
-    return fmt::format("{}not fixed as of {}", since, release_name(kNewestKnownRelease));
+  if (bug.fixed == kOpen) return since + "no fix is known";
   return fmt::format("{}fixed in {}", since, release_name(bug.fixed));
 }
 

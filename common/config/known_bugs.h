@@ -12,8 +12,8 @@ namespace lockstep {
 
 using Release = std::array<int, 3>;
 
-// The newest release whose history the table covers.
-inline constexpr Release kNewestKnownRelease = {0, 19, 5};
+// The newest release that the table covers.
+inline constexpr Release kNewestKnownRelease = {0, 20, 4};
 
 // Takes "0.19.2", "v0.19", "0.19.2+abc" and "deepspeed==0.19.2". Throws InputError.
 Release parse_release(std::string_view text);

@@ -26,7 +26,7 @@ constexpr std::string_view kIdleTopKeys =
     "zero_force_ds_cpu_optimizer";
 constexpr std::string_view kIdleZeroKeys =
     "allgather_partitions allgather_sequential cpu_offload_use_pin_memory elastic_checkpoint "
-    "enable_sanity_checks "
+    "compute_grad_norm enable_sanity_checks parameter_alignment retain_gpu_grad_partition_until_step "
     "ignore_unused_parameters leaf_module load_from_fp32_weights log_trace_cache_warnings "
     "memory_efficient_linear "
     "mics_hierarchical_params_gather mics_shard_size model_persistence_threshold "

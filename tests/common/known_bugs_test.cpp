@@ -44,7 +44,7 @@ const std::vector<BugCase> kCertainCases = {
      "false",
      "0.19.2",
      {"0.17.5", "0.19.3"}},
-    {"muon-is-sgd-without-zero", kMuon + zero("stage: $"), "0", "1", "0.19.5", {}},
+    {"muon-is-sgd-without-zero", kMuon + zero("stage: $"), "0", "1", "0.19.5", {"0.20.4"}},
     {"muon-is-sgd-without-zero", kMuon + kBf16 + kWide + zero("stage: $"), "1", "2", "0.17.6", {}},
     {"muon-is-sgd-with-offload", kMuon + zero("stage: 2, $"), kOffload, "", "0.19.2", {"0.19.3"}},
     {"muon-is-sgd-with-offload",
@@ -71,6 +71,19 @@ const std::vector<BugCase> kCertainCases = {
      "0",
      "0.19.3",
      {"0.19.2"}},
+    {"muon-clips-the-update",
+     kMuon + "gradient_clipping: $, " + zero("stage: 2, " + kOffload),
+     "1",
+     "0",
+     "0.20.4",
+     {"0.19.5"}},
+    {"muon-fp32-accum-loses-gradients",
+     kMuon + kBf16 + kWide + zero("stage: 2, reduce_scatter: $"),
+     "true",
+     "false",
+     "0.20.4",
+     {"0.19.2"}},
+    {"fp16-stage0-loss-not-scaled", kFp16 + zero("stage: $"), "0", "1", "0.20.4", {"0.18.2"}},
     {"muon-update-divided-by-loss-scale",
      kMuon + "fp16: {enabled: true, loss_scale: $}, " + zero("stage: 2"),
      "0",
@@ -178,6 +191,14 @@ TEST(KnownBugs, WhatTheConfigLeavesOpenMakesThemConditional) {
   EXPECT_EQ(
       exposure("zero1-overflow-flag-not-shared", "fp16: {enabled: 'auto'}, " + zero("stage: 1"), "0.17.6"),
       Exposure::kConditional);
+}
+
+TEST(KnownBugs, AGranularityThresholdPointsAtLeaves) {
+  const std::string id = "zero3-leaf-reduced-too-early";
+  EXPECT_EQ(exposure(id, zero("stage: 3, stage3_module_granularity_threshold: 9"), "0.20.4"),
+            Exposure::kConditional);
+  EXPECT_FALSE(exposure(id, zero("stage: 3, stage3_module_granularity_threshold: 0"), "0.20.4"));
+  EXPECT_FALSE(exposure(id, kBf16 + "zero_optimization: null", "0.20.4"));
 }
 
 TEST(KnownBugs, AModelSettlesThoseThatDependOnIt) {
