@@ -18,7 +18,7 @@ from typing import Any
 
 from fuzz import children_cpu_seconds, run
 
-CASES = {"deepspeed": 2200, "fsdp2": 600, "ddp": 600}  # Some are refused.
+CASES = {"deepspeed": 2250, "fsdp2": 640, "ddp": 640}  # Some are refused.
 REPORTED = {"0.19.2": "muon-partly-reduced-matrix", "0.18.2": "micro-batches-lost"}
 
 
@@ -74,9 +74,9 @@ class Bench:
         return all(found)
 
     def upgrade(self) -> bool:
-        old, new = self._options.names or ("0.18.4", "0.18.5")
-        self.fuzz_release(old, "baseline", "--cases", 200, "--shrink-seconds", 0)
-        gate = "--baseline", self._options.out / "baseline.json"
+        old, new = self._options.names or ("0.18.2", "0.18.4")
+        self.fuzz_release(old, "baseline", "--cases", 100, "--shrink-seconds", 0)
+        gate = "--baseline", self._options.out / "baseline.json", "--shrink-seconds", 120
         verdicts = [self.fuzz_release(release, f"gate-{release}", *gate)["verdict"] for release in (old, new)]
         return verdicts == ["pass", "fail"]
 

@@ -21,6 +21,31 @@ jobs:
           path: |
             fuzz.xml
             fuzz-failures
+  subjects:
+    name: ${{ matrix.bench }}
+    runs-on: ubuntu-24.04
+    timeout-minutes: 120
+    strategy:
+      fail-fast: false
+      matrix:
+        bench: [long deepspeed, long fsdp2, long ddp, rediscover, upgrade]
+    steps:
+      - uses: actions/checkout@v4
+      - run: ci/setup && cmake --preset default && cmake --build --preset default --target lockstep
+      - run: ci/python-env .venv-subjects -r ci/python-requirements.txt setuptools wheel
+      # DeepSpeed 0.18 does not import under later releases of PyTorch.
+      - if: ${{ !startsWith(matrix.bench, 'long') }}
+        run: ci/python-env .venv-subjects torch==2.13.0
+      - run: |
+          export PATH=$PWD/.venv-subjects/bin:$PATH PYTHONPATH=$PWD/python DS_ACCELERATOR=cpu
+          python bench/subjects.py ${{ matrix.bench }} --seed ${{ github.run_number }} --threads 2
+      - if: matrix.bench == 'long deepspeed'
+        run: PATH=$PWD/.venv-subjects/bin:$PATH python examples/findings/confirm.py
+      - if: always()
+        uses: actions/upload-artifact@v4
+        with:
+          name: results-${{ matrix.bench }}
+          path: fuzz-failures
   cuda:
     uses: ./.github/workflows/gate.yml
     with:

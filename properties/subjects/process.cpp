@@ -44,7 +44,7 @@ void kill_descendants(pid_t command) {
 }
 
 [[noreturn]] void keep(const char* command, int channel, int log, int lifeline) {
-  setsid();  // Ctrl-C is for lockstep, which may still want to shrink.
+  setpgid(0, 0);  // Ctrl-C is for lockstep, which may still want to shrink.
   prctl(PR_SET_CHILD_SUBREAPER, 1);
   dup2(channel, STDIN_FILENO);
   dup2(channel, STDOUT_FILENO);

@@ -116,8 +116,8 @@ def compare(rank: int, case: Case, file: str) -> None:
             noise = abs(near_norm - due_norm) + torch.finfo(rounded.dtype).eps * due_norm / 2
             expect(f"step {step}: the gradient", torch.tensor(float(norm)), torch.tensor(due_norm), noise)
         if IS_DEEPSPEED and case.asked("loss_scaling.dynamic"):
-            scales = trainer.loss_scale(), due_loss_scale(case, skips)
-            expect(f"step {step}: the loss scale", *torch.tensor(scales), 0)
+            scale, due_scale = torch.tensor([trainer.loss_scale(), due_loss_scale(case, skips)])
+            expect(f"step {step}: the loss scale", scale, due_scale, 0)
     print("\n".join(f"rank {rank}, {fault}" for fault in faults[:5]) or f"rank {rank} agrees", flush=True)
     torch.distributed.barrier()
     os._exit(int(bool(faults)))
