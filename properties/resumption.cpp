@@ -50,7 +50,7 @@ void list_changes(const Json::Value& then, const Json::Value& now, const std::st
     for (const std::string& member : object->getMemberNames()) members.insert(member);
   }
   for (const std::string& member : members)
-    list_changes(then[member], now[member], key.empty() ? member : key + "." + member, out);
+    list_changes(then[member], now[member], key.empty() ? member : fmt::format("{}.{}", key, member), out);
 }
 
 // Empty if they have the same tensors and state.
@@ -170,7 +170,7 @@ std::vector<std::string> require_resumable(const Run& run, const Checkpoint& che
   list_changes(saved.model, run.spec().model.config, "model", changes);
   if (const DType now = run.setup().recipe.types.compute; now != saved.precision)
     changes.push_back(fmt::format("the precision from {} to {}", name_of(saved.precision), name_of(now)));
-  for (std::string& change : changes) change = "changed since the checkpoint: " + change;
+  for (std::string& change : changes) change.insert(0, "changed since the checkpoint: ");
   return changes;
 }
 

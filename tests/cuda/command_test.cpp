@@ -67,6 +67,15 @@ TEST_F(EmulatedGpus, OverlappedZenFlowMatchesTheReference) {
                          "zero_optimization.zenflow={update_interval: 1, overlap_step: true}"}));
 }
 
+TEST_F(EmulatedGpus, ACheckpointResumesInAnotherStageAndMidWindow) {
+  const TempDir folder;
+  const std::string file = folder.write("case.json", R"({"model": {}, "config": {}, "steps": 2, "ranks": 2,
+      "restart": {"step": 1, "set": ["zero_optimization.stage=3"]}})");
+  expect_pass(on_cuda("verify", {file}));
+  expect_pass(on_cuda("verify", {file, "--set", "zero_optimization.offload_optimizer.device=cpu", "--set",
+                                 "zero_optimization.zenflow={update_interval: 2, overlap_step: true}"}));
+}
+
 TEST_F(EmulatedGpus, MoreRanksThanGpusMustBeAskedFor) {
   const Outcome refused = run(on_cuda("verify", {"--ranks", "3"}));
   EXPECT_EQ(refused.exit_code, 3);
