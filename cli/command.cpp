@@ -66,7 +66,10 @@ std::function<void(std::string_view)> make_progress() {
     const Clock::time_point now = Clock::now();
     if (now < *next) return;
     *next = now + kInterval;
-    fmt::print(stderr, "[{:4.0f} s] {}\n", std::chrono::duration<double>(now - start).count(), doing);
+    // Unlike fmt::print, this does not throw: work must not be lost because nobody reads any more.
+    std::fputs(
+        fmt::format("[{:4.0f} s] {}\n", std::chrono::duration<double>(now - start).count(), doing).c_str(),
+        stderr);
   };
 }
 

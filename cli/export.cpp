@@ -7,6 +7,7 @@
 #include "cli/run_options.h"
 #include "common/checkpoint/disk.h"
 #include "common/checkpoint/export.h"
+#include "common/checkpoint/run_folder.h"
 #include "common/error.h"
 #include "common/json.h"
 
@@ -31,17 +32,6 @@ struct ExportOptions {
   std::string precision;
 };
 
-fs::path find_source(const fs::path& given) {
-  if (checkpoint::is_taken(given / checkpoint::kManifestFile)) return given;
-  const std::string latest = checkpoint::read_pointer(given / checkpoint::kLatestFile);
-  if (!latest.empty() && checkpoint::is_taken(given / latest / checkpoint::kManifestFile))
-    return given / latest;
-  throw InputError(
-      fmt::format("{} is neither a checkpoint of `lockstep train` nor its --out folder; other trainers' "
-                  "checkpoints cannot be exported",
-                  given.string()));
-}
-
 std::vector<std::string> copy_companions(const fs::path& from, const fs::path& to) {
   std::vector<std::string> copied;
   std::error_code error;
@@ -55,7 +45,7 @@ std::vector<std::string> copy_companions(const fs::path& from, const fs::path& t
 }
 
 Outcome run_export(const ExportOptions& options) {
-  const Checkpoint source(find_source(options.source));
+  const Checkpoint source(checkpoint::newest_checkpoint(options.source));
   const Manifest& manifest = source.manifest();
   const DType dtype = options.precision.empty() ? manifest.precision : parse_precision(options.precision);
   std::error_code error;
@@ -92,7 +82,7 @@ Command add_export(CLI::App& ckpt) {
   const auto options = std::make_shared<ExportOptions>();
   CLI::App* parser = ckpt.add_subcommand("export", "Write a checkpoint's model as a Hugging Face folder");
   parser
-      ->add_option("DIR", options->source, "A checkpoint of `train`, or its --out folder for the latest one")
+      ->add_option("DIR", options->source, "A checkpoint of `train`, or its --out folder for the newest one")
       ->required();
   parser->add_option("OUT", options->out, "A new or empty folder")->required();
   parser->add_option("--precision", options->precision, "fp64, fp32, bf16 or fp16; by default the run's")

@@ -2,6 +2,7 @@
 
 #include <CLI/CLI.hpp>
 
+#include "common/checkpoint/run_folder.h"
 #include "common/error.h"
 #include "common/field.h"
 #include "common/json.h"
@@ -96,7 +97,12 @@ Case make_case(const RunOptions& options) {
     run.backend = static_cast<Backend>(found - kBackendNames.begin());
   }
   if (!options.data.empty()) run.data = options.data;
-  if (!options.checkpoint.empty()) run.checkpoint = options.checkpoint;
+  if (!options.checkpoint.empty()) {
+    // A folder's newest is not taken, since the ranks would each look, and a job may be saving there.
+    run.checkpoint = checkpoint::newest_checkpoint(options.checkpoint);
+    if (run.checkpoint != options.checkpoint)
+      throw InputError("--resume-from takes one checkpoint, such as " + run.checkpoint.string());
+  }
   run.shape.ranks = options.ranks.value_or(run.shape.ranks);
   run.shape.steps = options.steps.value_or(run.shape.steps);
   run.sample_length = options.sample_length.value_or(run.sample_length);

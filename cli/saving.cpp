@@ -13,6 +13,8 @@ namespace {
 constexpr double kDefaultMinutes = 15;
 constexpr int64_t kDefaultKeep = 3;
 constexpr int64_t kDefaultKeepLast = 2;  // So that one damaged checkpoint does not end the run.
+// The ranks of a job that was killed take a moment to die.
+constexpr std::chrono::seconds kResumePatience(5);
 
 std::string newest_in(const checkpoint::RunFolder& folder, bool resume) {
   if (!folder.holds_checkpoints()) return "";
@@ -21,10 +23,9 @@ std::string newest_in(const checkpoint::RunFolder& folder, bool resume) {
         "{} holds checkpoints; add --resume to go on from the newest, or give --out another folder",
         folder.path().string()));
   }
-  // It may be the newest.
   if (!folder.unreadable().empty()) {
-    throw InputError(fmt::format("{}; restore it, or move its checkpoint out of {} to resume from another",
-                                 folder.unreadable().front(), folder.path().string()));
+    throw InputError(fmt::format("cannot tell which checkpoint in {} is the newest: {}",
+                                 folder.path().string(), folder.unreadable().front()));
   }
   return std::filesystem::absolute(folder.candidates().front().path);
 }
@@ -45,6 +46,17 @@ checkpoint::Retention retention_of(const SaveOptions& options, bool validates) {
         "--keep ranks checkpoints by a metric; add --val-data or --monitor loss, or use --keep-last");
   return {monitor, options.mode == "max" ? checkpoint::Mode::kMax : checkpoint::Mode::kMin,
           options.keep.value_or(kDefaultKeep), options.keep_last.value_or(kDefaultKeepLast)};
+}
+
+// Scores can be compared only if this is the same.
+std::string terms_of(const SaveOptions& options, const std::string& monitor,
+                     const std::optional<engine::Validation>& validation) {
+  if (monitor.empty()) return "";
+  std::string terms = fmt::format("{} {}", options.mode, monitor);
+  if (monitor != "val_loss") return terms;
+  const int64_t count = validation.value().taken.end;
+  return fmt::format("{} on {} samples, {}", terms, count,
+                     properties::data_digest(*validation.value().samples, count));
 }
 
 }  // namespace
@@ -77,25 +89,32 @@ void add_save_options(CLI::App& parser, SaveOptions& options) {
 
 std::string find_checkpoint(const SaveOptions& options) {
   std::error_code ignored;
-  return std::filesystem::exists(options.out, ignored)
-             ? newest_in(checkpoint::RunFolder(options.out), options.resume)
-             : "";
+  if (!std::filesystem::exists(options.out, ignored)) return "";
+  const checkpoint::RunFolder folder(options.out, options.resume ? kResumePatience : std::chrono::seconds(0));
+  return newest_in(folder, options.resume);
 }
 
-Saving::Saving(const SaveOptions& options, const Site& site, bool validates)
+Saving::Saving(const SaveOptions& options, const Site& site,
+               const std::optional<engine::Validation>& validation)
     : options_(options),
       stop_requested_(site.stop_requested),
       name_(!options.name.empty() ? options.name
-            : validates           ? "{step}-{val_loss:.4f}"
+            : validation          ? "{step}-{val_loss:.4f}"
                                   : "{step}"),
-      retention_(retention_of(options, validates)),
-      metrics_{{"loss", NAN}},
+      retention_(retention_of(options, validation.has_value())),
+      metrics_{{"loss", NAN}, {checkpoint::kHealthMetric, NAN}},
       manifests_(site.run) {
-  if (validates) note("val_loss", NAN);
+  if (validation) note("val_loss", NAN);
   name_.check(with_position(metrics_, 0, 0, 0));
   if (!site.root) return;
   checkpoint::RunFolder& folder = folder_.emplace(options.out);
   const std::string newest = newest_in(folder, options.resume);
+  if (const auto apart = folder.rank_on(terms_of(options, retention_.monitor, validation)); !apart.empty()) {
+    fmt::print(
+        stderr,
+        "note: these were ranked by another --monitor, --mode or validation set, so they all stay: {}\n",
+        fmt::join(apart, ", "));
+  }
   if (newest.empty()) {
     if (options.resume && site.run.checkpoint() == nullptr)
       fmt::print(stderr, "note: {} holds no checkpoint yet, so the run starts at step 0\n", options.out);

@@ -33,7 +33,7 @@ std::string find_checkpoint(const SaveOptions& options);
 // Every process of the job has one. Rank 0's holds the folder's lock.
 class Saving {
  public:
-  Saving(const SaveOptions& options, const Site& site, bool validates);
+  Saving(const SaveOptions& options, const Site& site, const std::optional<engine::Validation>& validation);
   // Frees the disk space of a save that failed.
   ~Saving();
   Saving(const Saving&) = delete;

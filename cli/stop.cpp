@@ -26,8 +26,11 @@ void request_stop(int /*signal*/) {
 
 // Schedulers often send SIGTERM twice, so only a second Ctrl-C ends the process.
 void catch_stop_signals() {
-  for (const int signal : {SIGTERM, SIGUSR1, SIGINT}) {
+  std::signal(SIGPIPE, SIG_IGN);  // Ctrl-C also ends the `tee` that takes the output.
+  for (const int signal : {SIGTERM, SIGUSR1, SIGHUP, SIGINT}) {
     struct sigaction action {};
+    LOCKSTEP_CHECK(sigaction(signal, nullptr, &action) == 0);
+    if (signal == SIGHUP && action.sa_handler == SIG_IGN) continue;  // Under nohup.
     action.sa_handler = request_stop;
     action.sa_flags = SA_RESTART | (signal == SIGINT ? static_cast<int>(SA_RESETHAND) : 0);
     LOCKSTEP_CHECK(sigaction(signal, &action, nullptr) == 0);

@@ -1,4 +1,4 @@
-// Requests to save and stop: SIGTERM, SIGUSR1, which mpirun passes on, and the first Ctrl-C.
+// Requests to save and stop: SIGTERM, SIGUSR1, which mpirun passes on, SIGHUP, and the first Ctrl-C.
 #pragma once
 
 #include <filesystem>

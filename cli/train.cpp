@@ -88,7 +88,7 @@ class Training {
       throw InputError("the case has a restart, which is for `lockstep verify`; remove that key");
     if (options.validates()) add_validation(options);
     const std::filesystem::path out = options.saves.out;
-    if (!out.empty()) saving_.emplace(options.saves, site, options.validates());
+    if (!out.empty()) saving_.emplace(options.saves, site, job_.validation);
     const std::filesystem::path log_file =
         !options.log_file.empty() || out.empty() ? options.log_file : (out / "log.jsonl").string();
     TrainingLog& log = log_.emplace(site.root ? log_file : "");
@@ -146,6 +146,7 @@ class Training {
     log_.value().add("step", event);
     if (!saving_) return;
     saving_->note("loss", result.loss);
+    saving_->note(checkpoint::kHealthMetric, result.skipped ? NAN : result.grad_norm);
     if (job_.validation) saving_->note("val_loss", NAN);  // A run that is stopping has no time to measure it.
   }
 

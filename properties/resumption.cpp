@@ -19,16 +19,6 @@ constexpr std::string_view kStartAnew = "or start a new run from the model that 
 
 std::string digest_of(std::string_view bytes) { return fmt::format("{:016x}", checksum(bytes)); }
 
-// The first sample, and the last that was taken: enough to tell another file, length, seed or masking.
-std::string data_digest(const SampleSource& samples, int64_t taken) {
-  const int64_t length = samples.length();
-  std::vector<int64_t> values(4 * length);
-  const auto part = [&](int index) { return std::span(values).subspan(index * length, length); };
-  samples.read(0, part(0), part(1));
-  samples.read(taken - 1, part(2), part(3));
-  return digest_of({reinterpret_cast<const char*>(values.data()), std::span(values).size_bytes()});
-}
-
 std::string zenflow_settings(const std::optional<ZenFlow>& zenflow) {
   if (!zenflow) return "";
   return fmt::format(
@@ -76,6 +66,15 @@ std::string first_misfit(const SavedTensors& saved, const SavedTensors& needed) 
 }
 
 }  // namespace
+
+std::string data_digest(const SampleSource& samples, int64_t taken) {
+  const int64_t length = samples.length();
+  std::vector<int64_t> values(4 * length);
+  const auto part = [&](int index) { return std::span(values).subspan(index * length, length); };
+  samples.read(0, part(0), part(1));
+  samples.read(taken - 1, part(2), part(3));
+  return digest_of({reinterpret_cast<const char*>(values.data()), std::span(values).size_bytes()});
+}
 
 Manifests::Manifests(const Run& run) : run_(run) {
   const engine::Setup& setup = run.setup();

@@ -9,6 +9,9 @@
 
 namespace lockstep::properties {
 
+// Of the first sample, and the last that was taken: enough to tell another file, length, seed or masking.
+std::string data_digest(const SampleSource& samples, int64_t taken);
+
 // Makes the manifests of one run's checkpoints.
 class Manifests {
  public:

@@ -80,7 +80,7 @@ std::set<size_t> left_by_prune(const std::vector<long double>& scores, bool maxi
   std::set<size_t> left(top.ranking().begin(), top.ranking().end());
   for (size_t save = 0; save < scores.size(); ++save) {
     const auto beats_it = [&](long double other) { return beats(other, scores[save], maximise); };
-    if (std::none_of(scores.begin(), scores.end(), beats_it) || save + 1 == scores.size()) left.insert(save);
+    if (std::none_of(scores.begin(), scores.end(), beats_it)) left.insert(save);
   }
   return left;
 }

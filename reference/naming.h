@@ -48,7 +48,7 @@ class TopK {
   std::vector<size_t> ranking_;
 };
 
-// What a prune to k leaves of a finished series of saves: the k best, all that nothing beats, and the newest.
+// What a prune to k leaves of a finished series of saves: the k best, and all that nothing beats.
 std::set<size_t> left_by_prune(const std::vector<long double>& scores, bool maximise, int k);
 
 }  // namespace lockstep::reference

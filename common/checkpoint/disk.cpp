@@ -7,6 +7,7 @@
 
 #include <cerrno>
 #include <set>
+#include <thread>
 
 #include "common/error.h"
 #include "common/file.h"
@@ -31,6 +32,10 @@ void remove_tree(const fs::path& path) {
 }
 
 }  // namespace
+
+fs::path rank_file_path(const fs::path& checkpoint, int rank) {
+  return checkpoint / fmt::format("rank-{}.safetensors", rank);
+}
 
 void require_success(std::error_code error, std::string_view verb, const fs::path& path) {
   if (error) throw InputError(fmt::format("{}: cannot {} it: {}", path.string(), verb, error.message()));
@@ -120,10 +125,14 @@ FolderLock::Descriptor::~Descriptor() {
   if (number >= 0) ::close(number);
 }
 
-FolderLock::FolderLock(const fs::path& folder, Role role) {
+FolderLock::FolderLock(const fs::path& folder, Role role, std::chrono::seconds patience) {
+  const auto deadline = std::chrono::steady_clock::now() + patience;
   const auto lock = [&](const Descriptor& descriptor) {
-    const std::error_code error = error_if(::flock(descriptor.number, LOCK_EX | LOCK_NB) != 0);
-    if (error != std::errc::operation_would_block) return error;
+    for (;; std::this_thread::sleep_for(std::chrono::milliseconds(50))) {
+      const std::error_code error = error_if(::flock(descriptor.number, LOCK_EX | LOCK_NB) != 0);
+      if (error != std::errc::operation_would_block) return error;
+      if (std::chrono::steady_clock::now() >= deadline) break;
+    }
     throw InputError(
         fmt::format("{}: another job is writing to this folder; wait for it to end, or use another folder",
                     folder.string()));

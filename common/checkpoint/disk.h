@@ -1,6 +1,7 @@
 // File operations that survive a kill or a power cut. Every failure is an InputError that names the file.
 #pragma once
 
+#include <chrono>
 #include <filesystem>
 #include <span>
 #include <string_view>
@@ -11,6 +12,8 @@ namespace lockstep::checkpoint {
 
 // Whatever is unfinished has a name that starts like this, and may be removed by whoever holds the lock.
 inline constexpr std::string_view kScratchPrefix = ".lockstep-";
+
+std::filesystem::path rank_file_path(const std::filesystem::path& checkpoint, int rank);
 
 // Throws if `error` is set.
 void require_success(std::error_code error, std::string_view verb, const std::filesystem::path& path);
@@ -44,7 +47,8 @@ class FolderLock {
   // machines, but a visitor leaves no file behind in another trainer's folder.
   enum class Role { kOwner, kVisitor };
 
-  FolderLock(const std::filesystem::path& folder, Role role);
+  // Refuses if another process has not let go within `patience`.
+  FolderLock(const std::filesystem::path& folder, Role role, std::chrono::seconds patience = {});
 
  private:
   struct Descriptor {

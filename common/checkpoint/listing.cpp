@@ -31,6 +31,7 @@ struct Group {
   std::optional<fs::file_time_type> removal_began;
   std::optional<TrainerState> state;
   std::set<std::string> rank_folders;
+  size_t rank_files = 0;  // Such as Composer's x-rank0.pt.
 };
 
 void disqualify(Listed& listed, std::string reason) {
@@ -146,6 +147,7 @@ class Lister {
     if (!parsed.companion) {
       group.has_twin |= group.has_owner && name != listed.name && !parsed.shard;
       if (!rank_folder.empty()) group.rank_folders.insert(rank_folder);
+      if (parsed.shard) most_rank_files_ = std::max(most_rank_files_, ++group.rank_files);
       group.is_empty |= fs::is_empty(path, closed);
       listed.modified = group.has_owner ? std::max(listed.modified, fs::last_write_time(path, closed))
                                         : fs::last_write_time(path, closed);
@@ -188,6 +190,9 @@ class Lister {
     Listed& listed = group.listed;
     const ParsedName& parsed = listed.parsed;
     std::sort(listed.parts.begin(), listed.parts.end());
+    listed.resumed_by_step = group.own || group.state ||
+                             (group.is_folder && parsed.body.find('=') == std::string::npos &&
+                              parsed.body.starts_with("checkpoint-"));
     // A trainer may have used the name again since.
     listed.half_removed = group.removal_began && !group.has_link &&
                           (!group.has_owner || listed.modified <= *group.removal_began);
@@ -196,7 +201,8 @@ class Lister {
     if (group.has_link) disqualify(listed, "it is a symbolic link");
     if (!group.has_owner) disqualify(listed, "a companion without its owner");
     if (group.has_twin) disqualify(listed, "several files differ only in their extension");
-    if (!group.rank_folders.empty() && group.rank_folders.size() < rank_folders_) {
+    if ((!group.rank_folders.empty() && group.rank_folders.size() < rank_folders_) ||
+        (group.rank_files > 0 && group.rank_files < most_rank_files_)) {
       disqualify(listed, "unfinished: a rank's shard is missing");
     }
     if (group.is_empty && 2 * empty_owners_[group.is_folder] <= owners_[group.is_folder]) {
@@ -233,8 +239,9 @@ class Lister {
 
   void follow_pointers(const std::vector<Group*>& oldest_first) {
     std::map<std::string, std::string> pointers;  // From a name to the file that has it.
-    const auto point = [&](const fs::path& target, const char* file) {
-      for (const fs::path& component : target) pointers.emplace(component, file);
+    const auto point = [&](std::string target, const char* file) {
+      std::replace(target.begin(), target.end(), '\\', '/');
+      for (const fs::path& component : fs::path(target)) pointers.emplace(component, file);
     };
     for (const char* file : {"latest", "latest_universal", "last_checkpoint"})
       point(read_pointer(folder_ / file), file);
@@ -263,6 +270,7 @@ class Lister {
   const NameReader& reader_;
   std::unordered_map<std::string, Group> groups_;
   size_t rank_folders_ = 0;
+  size_t most_rank_files_ = 0;
   size_t owners_[2] = {};  // Files, and folders.
   size_t empty_owners_[2] = {};
   bool any_state_ = false;

@@ -18,9 +18,11 @@ struct Listed {
   std::vector<std::filesystem::path> parts;
   ParsedName parsed;  // With what checkpoint.json or trainer_state.json says in place of the name's fields.
   std::string run;    // Equal for the checkpoints of one run.
-  std::string unranked;       // Why it has no place in a ranking; empty if it has one.
-  std::string named_by;       // The file that says that it is the latest or the best.
-  bool sound = true;          // Finished, whole, and the trainer's own.
+  std::string unranked;  // Why it has no place in a ranking; empty if it has one.
+  std::string named_by;  // The file that says that it is the latest or the best.
+  bool sound = true;     // Finished, whole, and the trainer's own.
+  bool resumed_by_step =
+      false;                  // Its trainer goes on from the highest step, as lockstep and transformers do.
   bool half_removed = false;  // A prune was killed while it removed the parts.
   std::filesystem::file_time_type modified;
 };

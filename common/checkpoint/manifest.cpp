@@ -8,16 +8,10 @@
 #include "common/checkpoint/checksum.h"
 #include "common/error.h"
 #include "common/field.h"
-#include "common/file.h"
 #include "common/json.h"
 
 namespace lockstep {
 namespace {
-
-// The first line vouches for all the bytes after it. Every format starts so.
-std::string first_line(std::string_view rest) {
-  return fmt::format("{{\"checksum\": \"{:016x}\",\n", checksum(rest));
-}
 
 SavedTensor parse_tensor(const Field& field, int ranks) {
   const std::vector<Field> cut = field["cut"].items();
@@ -80,21 +74,13 @@ std::string to_text(const Manifest& manifest) {
     entry["cut"] =
         to_json_list(Shape{tensor.first_rank, tensor.rank_stride, tensor.first_length, tensor.length});
   }
-  const std::string rest = to_json_text(json, /*indented=*/false).substr(1) + "\n";
-  return first_line(rest) + rest;
+  return to_vouched_text(json);
 }
 
 // Metrics are for ranking checkpoints, which reads them by itself.
 Manifest read_manifest(const std::filesystem::path& file) {
   const std::string origin = file.string();
-  const std::string text = read_whole_file(file, kMaxJsonBytes);
-  const size_t line_length = first_line("").size();
-  if (text.size() < line_length ||
-      !text.starts_with(first_line(std::string_view(text).substr(line_length)))) {
-    throw InputError(
-        fmt::format("{}: damaged or edited: it does not match its checksum; {}", origin, kAfterDamage));
-  }
-  const Json::Value json = parse_json(text, origin);
+  const Json::Value json = read_vouched_json(file);
   const Field root(json, origin);
   if (root["format"].integer(1) > checkpoint::kFormat) {
     root["format"].refuse(fmt::format(

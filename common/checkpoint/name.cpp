@@ -43,14 +43,20 @@ bool consume_word(std::string_view& text, std::string_view word) {
   return true;
 }
 
-// "last-epoch=3" and "last_model", but not "last_layer-epoch=3".
-bool starts_as_last(std::string_view body, const Fields& fields) {
-  std::string_view lead = body.substr(0, fields.begin);
-  while (!lead.empty()) {
-    const std::string_view word = trailing(lead, is_alphanumeric);
-    if (word == "last" || word == "latest") return true;
-    if (!word.empty() && !is_filler(word)) break;
-    lead.remove_suffix(std::max<size_t>(word.size(), 1));
+// Whether `word` only tells the forms of one checkpoint apart.
+bool is_form(std::string_view word) {
+  return is_filler(word) ||
+         is_one_of(word, {"ema", "EMA", "fp16", "bf16", "fp32", "tar", "gz", "zip", "bak"}) ||
+         (consume(word, "v") && count_in(word));
+}
+
+// "last-", "last_model" and "last_v1", but not "last_layer".
+bool ends_as_last(std::string_view text) {
+  while (!text.empty()) {
+    const std::string_view word = trailing(text, is_alphanumeric);
+    if (is_one_of(word, {"last", "Last", "LAST", "latest"})) return true;
+    if (!word.empty() && !is_form(word)) break;
+    text.remove_suffix(std::max<size_t>(word.size(), 1));
   }
   return false;
 }
@@ -99,7 +105,8 @@ std::string decode(std::string_view path) {
 // not.
 bool is_surely_checkpoint(const ParsedName& folder) {
   const Fields& fields = folder.fields;
-  if (!fields.any()) return folder.last && (folder.has_extension || folder.body.empty());
+  if (!fields.any())
+    return folder.last && (folder.has_extension || folder.body.empty() || is_filler(folder.body));
   if (folder.has_extension || folder.last) return true;
   if (folder.body.find('=') != kNone)
     return fields.value || fields.begin == 0 || (fields.step && fields.epoch);
@@ -142,7 +149,7 @@ ParsedName NameReader::read(std::string_view name) const {
   parsed.body = body;
 
   Fields& fields = parsed.fields = read_fields(body, monitor);
-  parsed.last |= starts_as_last(body, fields);
+  parsed.last |= ends_as_last(body.substr(0, fields.begin)) || ends_as_last(body);
   if (!fields.step && (fields.step = unlabelled_step(body, parsed.has_extension))) {
     if (is_step_key(monitor)) fields.value = *fields.step;
     fields.begin = 0;
@@ -173,6 +180,7 @@ bool NameReader::splits_key(std::string_view folder, std::string_view child) con
   }
   const std::string_view key = child.substr(0, child.find('='));
   const std::string_view dangling = trailing(folder, is_letter);
+  if (key == "global_step" && key != child && folder.ends_with("-trainer")) return true;  // As W&B logs it.
   if (key == child || key.find('-') != kNone || dangling.empty() || key == "epoch" || is_step_key(key))
     return false;
   if (is_split(dangling) && !is_split(leading(key, is_letter))) {
@@ -207,6 +215,10 @@ ParsedName NameReader::read_path(std::string_view path) const {
       if (parsed.says_anything() || !count_in(names[i - 1])) break;
       parsed = read("checkpoint-" + std::string(names[i - 1]));
       break;
+    }
+    if (i == 1 && names[0].ends_with("_states.pt") && count_in(names[1])) {  // DeepSpeed's tag is a number.
+      parsed = read("checkpoint-" + std::string(names[1]));
+      continue;
     }
     const bool is_pointer = i == 1 && names[0] == "latest";
     if (parsed.says_anything() && !is_pointer && !names[i].ends_with(".ckpt")) continue;

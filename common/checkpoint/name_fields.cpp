@@ -129,10 +129,10 @@ class Scanner {
     return best;
   }
 
-  // key=1, key1, key_1, key-1 and key:1.
+  // key=1, key1, key_1, key-1, key:1, key.1, key(1) and key[1].
   Reading after_key(size_t begin, size_t key_end, Kind kind) const {
     std::string_view rest = body_.substr(key_end);
-    const char separator = std::string_view("=_-: ").find(at(rest, 0)) != kNone ? rest[0] : '\0';
+    const char separator = std::string_view("=_-: .([").find(at(rest, 0)) != kNone ? rest[0] : '\0';
     if (separator != 0) rest.remove_prefix(1);
     while (consume(rest, " ") || consume(rest, "tensor(")) {
     }
@@ -144,6 +144,8 @@ class Scanner {
     const bool whole = reading.value && std::holds_alternative<int64_t>(*reading.value);
     // Digits inside a longer key, as in acc10=0.9.
     if (!keyed && at(rest, 0) == '=') return {};
+    // "loss.25" may have lost its zero.
+    if (separator == '.' && kind == Kind::kMetric && whole) return {};
     if (kind == Kind::kCounter) {
       if (!reading.value || !to_count(*reading.value)) return {};
       if (const std::string_view unit = leading(rest, is_letter); unit == "k" || unit == "K") {
@@ -162,7 +164,16 @@ class Scanner {
     if (points.find(at(rest, 0)) != kNone && is_digit(at(rest, 1))) {
       reading.value.reset();
     }
+    if (!keyed && may_put_values_first(begin)) reading.value.reset();
     return reading;
+  }
+
+  // "0.25_loss_0.9_acc": a fraction stands before the key, and the last key has nothing after it.
+  bool may_put_values_first(size_t key_begin) const {
+    const std::string_view before = body_.substr(0, std::max<size_t>(key_begin, 1) - 1);
+    const std::string_view decimals = trailing(before, is_digit);
+    return !decimals.empty() && at(before, before.size() - decimals.size() - 1) == '.' &&
+           (folded_.ends_with("loss") || is_never_negative(folded_));
   }
 
   // 400000steps and 50_epochs.
@@ -195,9 +206,15 @@ class Scanner {
     const char joint = at(body_, begin - 1);
     if (begin == 0 || ends_keyed_value(begin)) return 0;
     const bool new_word = is_upper(body_[begin]) && !is_upper(joint);
-    if (is_letter(joint) && !new_word) return std::nullopt;
     const size_t word_end = is_alphanumeric(joint) ? begin : begin - 1;
     const std::string_view word = trailing(std::string_view(folded_).substr(0, word_end), is_alphanumeric);
+    if (is_letter(joint) && !new_word) {
+      // A template such as "unet{epoch}" or "best{val_loss}" has no separator.
+      const bool glued = key == "epoch" ? !is_setting(word) && reading.value &&
+                                              std::holds_alternative<int64_t>(*reading.value)
+                                        : keyed && key.size() > 3 && is_filler(word);
+      return glued ? std::optional(4) : std::nullopt;
+    }
     if (word.empty() || ends_keyed_value(word_end)) return 0;
     const bool self_contained = is_split(leading(key, is_letter));
     if (!is_alphanumeric(joint) && joint != '_' && joint != '/' && joint != '.') {
@@ -206,7 +223,7 @@ class Scanner {
     }
     if (kind == Kind::kCounter) {
       const bool whole = std::holds_alternative<int64_t>(reading.value.value_or(0.0));
-      return is_setting(word) || (keyed && !whole) ? std::nullopt : std::optional(2);
+      return is_setting(word) || (keyed && !whole && key != "global_step") ? std::nullopt : std::optional(2);
     }
     const size_t word_begin = word_end - word.size();
     const bool is_value = word_end == step.end || word_end == epoch.end || (!keyed && is_digit(word[0]));
@@ -220,7 +237,8 @@ class Scanner {
     return separate ? std::optional(2) : std::nullopt;
   }
 
-  // A template that spells a key out gets it twice from Lightning: "epoch=epoch=1", "lossval_loss=1".
+  // A template that spells a key out gets it twice from Lightning: "epoch=epoch=1", "lossval_loss=1",
+  // "loss_val_loss=1".
   size_t echo_length(size_t begin, std::string_view key) const {
     std::string_view before = std::string_view(folded_).substr(0, begin);
     const std::string_view glued = trailing(before, is_letter);
@@ -228,6 +246,11 @@ class Scanner {
       return key.starts_with(glued) || (glued.size() > 2 && key.ends_with(glued)) ? glued.size() : 0;
     }
     if (!consume_end(before, "=")) consume_end(before, "_");
+    if (const std::string_view word = trailing(before, is_letter);
+        at(body_, begin - 1) == '_' && word != key && !before.ends_with(key) &&
+        (word == leading(key, is_letter) || word == trailing(key, is_alphanumeric))) {
+      return word.size() + 1;
+    }
     if (!consume_end(before, key)) return 0;
     return at(body_, before.size() - 1) == '_' && at(body_, begin - 1) == '-' ? 0 : begin - before.size();
   }

@@ -41,7 +41,12 @@ size_t number_length(std::string_view text) {
     const std::string_view word = text.substr(begin, 3);
     return word == "nan" || word == "inf" || word == "NaN" || word == "Inf" ? begin + 3 : 0;
   }
-  if (end < text.size() && text[end] == '.' && after_digits(end + 1) > end + 1) end = after_digits(end + 1);
+  if (end < text.size() && text[end] == '.') {
+    // NumPy prints 1.e-03.
+    const std::string_view next = text.substr(end + 1, 2);
+    const bool bare = (next == "e-" || next == "e+") && after_digits(end + 3) > end + 3;
+    if (bare || after_digits(end + 1) > end + 1) end = after_digits(end + 1);
+  }
   if (end < text.size() && (text[end] == 'e' || text[end] == 'E')) {
     const size_t exponent = after_sign(end + 1);
     if (after_digits(exponent) > exponent) end = after_digits(exponent);

@@ -14,22 +14,35 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// The run of those that could be ranked together.
-const std::string* require_one_run(const fs::path& folder, std::span<const Decision> plan) {
+// Two runs may use the very same names. Then they have two scores for one step.
+bool disagree(const Fields& a, const Fields& b) {
+  return a.step && a.step == b.step && a.epoch == b.epoch && a.samples == b.samples &&
+         (is_better(a.value.value(), b.value.value(), Mode::kMin) ||
+          is_better(a.value.value(), b.value.value(), Mode::kMax));
+}
+
+// `plan` is oldest first.
+void require_one_run(const fs::path& folder, std::span<const Decision> plan) {
+  const auto refuse = [&](const Listed& one, const Listed& other) {
+    throw InputError(fmt::format(
+        "{}: it mixes runs: {} and {} do not belong together, and one run's scores must not remove another's "
+        "checkpoints; give each run its own folder, or give a --template that fits the names of one",
+        folder.string(), one.name, other.name));
+  };
   const Listed* first = nullptr;
+  const Listed* previous = nullptr;  // Never a last, which NeMo names after an earlier step's validation.
   for (const Decision& decision : plan) {
     const Listed& other = decision.checkpoint;
     if (!other.sound || !other.parsed.fields.value) continue;
     // "last-epoch=3-val_loss=0.5" is named by its own template.
     if (other.parsed.last && other.run.find("last") != std::string::npos) continue;
     if (first == nullptr) first = &other;
-    if (other.run == first->run) continue;
-    throw InputError(fmt::format(
-        "{}: it mixes runs: {} and {} do not belong together, and one run's scores must not remove another's "
-        "checkpoints; give each run its own folder, or give a --template that fits the names of one",
-        folder.string(), first->name, other.name));
+    if (other.run != first->run) refuse(*first, other);
+    if (other.parsed.last) continue;
+    if (previous != nullptr && disagree(previous->parsed.fields, other.parsed.fields))
+      refuse(*previous, other);
+    previous = &other;
   }
-  return first != nullptr ? &first->run : nullptr;
 }
 
 // Pruning the folder above the runs is a mistake that should not look like success.
@@ -68,22 +81,12 @@ std::string checkpoint_inside(const fs::path& path, const Fields& outer, const N
   return {};
 }
 
-// Without a `last` that is up to date, the newest is where the run would resume.
-const Decision* resume_point(std::span<const Decision> plan, const std::string& run) {
-  const auto newest = std::find_if(plan.rbegin(), plan.rend(), [&](const Decision& decision) {
-    const Listed& listed = decision.checkpoint;
-    return listed.sound && !listed.parsed.last && listed.run == run;
+// Where no name says "last", this is the last.
+const Decision* resume_point(std::span<const Decision> plan) {
+  const auto newest = std::find_if(plan.rbegin(), plan.rend(), [](const Decision& decision) {
+    return decision.checkpoint.sound && decision.checkpoint.resumed_by_step;
   });
-  if (newest == plan.rend()) return nullptr;
-  const Fields& progress = newest->checkpoint.parsed.fields;
-  const auto is_behind = [](std::optional<int64_t> a, std::optional<int64_t> b) { return a && b && *a < *b; };
-  const bool has_last = std::any_of(plan.begin(), plan.end(), [&](const Decision& decision) {
-    const Fields& fields = decision.checkpoint.parsed.fields;
-    return decision.checkpoint.sound && decision.checkpoint.parsed.last &&
-           !is_behind(fields.step, progress.step) && !is_behind(fields.epoch, progress.epoch) &&
-           !is_behind(fields.samples, progress.samples);
-  });
-  return has_last ? nullptr : &*newest;
+  return newest == plan.rend() ? nullptr : &*newest;
 }
 
 std::string reason_to_spare(const fs::path& folder, const Listed& listed, const LinkTargets& links,
@@ -104,8 +107,8 @@ std::vector<Decision> plan_prune(const fs::path& folder, const NameReader& reade
   std::vector<Decision> plan;
   for (Listed& listed : list_checkpoints(folder, reader)) plan.push_back({std::move(listed)});
   if (plan.empty()) refuse_folder_of_runs(folder, reader);
-  const std::string* run = require_one_run(folder, plan);
-  const Decision* newest = run != nullptr ? resume_point(plan, *run) : nullptr;
+  require_one_run(folder, plan);
+  const Decision* newest = resume_point(plan);
 
   std::vector<Decision*> ranked;
   std::vector<Number> values;
@@ -125,7 +128,7 @@ std::vector<Decision> plan_prune(const fs::path& folder, const NameReader& reade
     } else if (keep < 0 || place < keep) {
       decision.kept_because = keep < 0 ? "all are kept" : fmt::format("it is among the best {}", keep);
     } else if (&decision == newest) {
-      decision.kept_because = "it is the newest";
+      decision.kept_because = "the run would resume from it";
     }
   }
   const LinkTargets links(folder);

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "common/checkpoint/checksum.h"
+#include "common/checkpoint/disk.h"
 #include "common/error.h"
 #include "common/file.h"
 
@@ -19,10 +20,6 @@ constexpr const char* kChecksums = "checksums";
 constexpr int64_t kBlockElements = int64_t{1} << 16;
 
 int64_t blocks_in(int64_t elements) { return (elements + kBlockElements - 1) / kBlockElements; }
-
-fs::path path_of(const fs::path& folder, int rank) {
-  return folder / fmt::format("rank-{}.safetensors", rank);
-}
 
 std::string_view bytes_of(const Tensor& tensor, int64_t begin, int64_t end) {
   const int64_t width = size_bytes(tensor.dtype());
@@ -73,13 +70,13 @@ fs::path write_rank_file(const fs::path& folder, int rank, const std::string& id
   sums.front() = sum_of(lay_out_safetensors(tensors).header, seed);
   sums.push_back(sum_of_sums(sums, seed));
   tensors[kChecksums] = Tensor::from(sums, shape);
-  fs::path file = path_of(folder, rank);
+  fs::path file = checkpoint::rank_file_path(folder, rank);
   write_safetensors(file, tensors);
   return file;
 }
 
 RankFile::RankFile(const fs::path& folder, int rank, const std::string& id)
-    : file_(open(path_of(folder, rank))), seed_(checksum(id, rank)) {
+    : file_(open(checkpoint::rank_file_path(folder, rank))), seed_(checksum(id, rank)) {
   const InputFile bytes(file_.path());
   const auto require = [&](bool sound, std::string_view problem) {
     if (!sound) bytes.refuse(fmt::format("damaged: {}; {}", problem, kAfterDamage));

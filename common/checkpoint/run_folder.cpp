@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cmath>
 #include <tuple>
 #include <unordered_set>
 
@@ -13,6 +14,8 @@ namespace lockstep::checkpoint {
 namespace {
 
 namespace fs = std::filesystem;
+
+constexpr std::string_view kTermsFile = "ranking";
 
 // Returns `folder`, which is then on the disk along with any parent that had to be made.
 fs::path make_folder(const fs::path& folder) {
@@ -40,13 +43,50 @@ bool is_older(const Saved& a, const Saved& b) {
          std::tuple(!b.renamed, b.name().size(), b.name());
 }
 
+// Oldest first.
+std::vector<Saved> read_all(const fs::path& folder, std::vector<std::string>& errors) {
+  std::vector<Saved> saved;
+  for (const fs::directory_entry& entry : entries_of(folder)) {
+    if (type_of(entry) != fs::file_type::directory || !is_own(entry.path()) ||
+        entry.path().filename().string().starts_with(kScratchPrefix)) {
+      continue;
+    }
+    try {
+      saved.push_back(read_saved(entry.path()));
+    } catch (const InputError& error) {
+      errors.emplace_back(error.what());
+    }
+  }
+  std::sort(saved.begin(), saved.end(), is_older);
+  std::sort(errors.begin(), errors.end());
+  return saved;
+}
+
+bool is_healthy(const Saved& saved) {
+  const auto found = saved.metrics.find(kHealthMetric);
+  return found == saved.metrics.end() || is_better(found->second, NAN, Mode::kMin);
+}
+
 }  // namespace
+
+fs::path newest_checkpoint(const fs::path& given) {
+  if (is_own(given)) return given;
+  std::vector<std::string> errors;
+  const std::vector<Saved> saved = read_all(given, errors);
+  if (!errors.empty()) throw InputError(errors.front());  // It may be the newest.
+  if (!saved.empty()) return saved.back().path;
+  throw InputError(fmt::format(
+      "{} is neither a checkpoint of `lockstep train` nor a folder that holds one; other trainers' "
+      "checkpoints cannot be loaded",
+      given.string()));
+}
 
 fs::path staging_path(const fs::path& out, int64_t step) {
   return out / fmt::format("{}saving-{}", kScratchPrefix, step);
 }
 
-RunFolder::RunFolder(const fs::path& out) : path_(make_folder(out)), lock_(out, FolderLock::Role::kOwner) {
+RunFolder::RunFolder(const fs::path& out, std::chrono::seconds patience)
+    : path_(make_folder(out)), lock_(out, FolderLock::Role::kOwner, patience) {
   const std::string named = read_pointer(path_ / kLatestFile);
   const fs::file_type latest = type_of(path_ / kLatestFile);
   if ((latest != fs::file_type::not_found && latest != fs::file_type::regular) ||
@@ -55,16 +95,7 @@ RunFolder::RunFolder(const fs::path& out) : path_(make_folder(out)), lock_(out, 
                                  (path_ / kLatestFile).string()));
   }
   remove_scratch(path_);
-  for (const fs::directory_entry& entry : entries_of(path_)) {
-    if (type_of(entry) != fs::file_type::directory || !is_own(entry.path())) continue;
-    try {
-      saved_.push_back(read_saved(entry.path()));
-    } catch (const InputError& error) {
-      unreadable_.emplace_back(error.what());
-    }
-  }
-  std::sort(saved_.begin(), saved_.end(), is_older);
-  std::sort(unreadable_.begin(), unreadable_.end());
+  saved_ = read_all(path_, unreadable_);
 }
 
 void RunFolder::require_run(const Saved& checkpoint) const {
@@ -89,6 +120,20 @@ void RunFolder::resume_from(const Saved& loaded) {
   latest_ = loaded.name();
 }
 
+bool RunFolder::has_other_terms(const Saved& checkpoint) const {
+  const std::string terms = read_pointer(checkpoint.path / kTermsFile);
+  return !terms.empty() && terms != terms_;
+}
+
+std::vector<std::string> RunFolder::rank_on(std::string terms) {
+  terms_ = std::move(terms);
+  std::vector<std::string> names;
+  for (const Saved& saved : saved_) {
+    if (has_other_terms(saved)) names.push_back(saved.name());
+  }
+  return names;
+}
+
 fs::path RunFolder::stage(int64_t step) {
   fs::path staging = staging_path(path_, step);
   std::error_code error;
@@ -107,6 +152,7 @@ Saved RunFolder::commit(int64_t step, const std::string& name) {
   saved.path = path_ / free_name(path_, name);
   saved.renamed = false;
   sync_to_disk(staging / kManifestFile);
+  if (!terms_.empty()) write_durably(staging / kTermsFile, terms_ + '\n');
   write_durably(staging / kNameFile, saved.name() + '\n');  // This also syncs the staged folder's entries.
   rename_durably(staging, saved.path);
   std::erase_if(saved_, [&](const Saved& gone) { return gone.path == saved.path; });
@@ -125,7 +171,7 @@ std::vector<Saved> RunFolder::ranking(const std::string& monitor, Mode mode) con
   std::vector<Number> values;
   for (const Saved& saved : saved_) {
     const auto found = saved.metrics.find(monitor);
-    if (saved.renamed || found == saved.metrics.end()) continue;
+    if (saved.renamed || found == saved.metrics.end() || has_other_terms(saved)) continue;
     ranked.push_back(&saved);
     values.push_back(found->second);
   }
@@ -143,11 +189,13 @@ std::vector<std::string> RunFolder::retain(const Retention& retention) {
 
   const std::vector<Saved> best = ranking(ranks ? retention.monitor : "step", retention.mode);
   std::unordered_set<std::string> kept = {latest_};
-  int64_t recent = 0;
-  for (auto saved = saved_.rbegin(); saved != saved_.rend() && recent < retention.last; ++saved) {
-    if (saved->renamed) continue;
-    kept.insert(saved->name());
-    ++recent;
+  for (const bool healthy_only : {false, true}) {
+    int64_t recent = 0;
+    for (auto saved = saved_.rbegin(); saved != saved_.rend() && recent < retention.last; ++saved) {
+      if (saved->renamed || (healthy_only && !is_healthy(*saved))) continue;
+      kept.insert(saved->name());
+      ++recent;
+    }
   }
   const LinkTargets links(path_);
   std::vector<std::string> names;

@@ -1,6 +1,6 @@
 // The folder that a training run saves to. Only one process of the job, rank 0, holds a RunFolder.
 //
-//   OUT/<name>/    one checkpoint: checkpoint.json, its shards, and `name`, which commit() adds
+//   OUT/<name>/    one checkpoint: checkpoint.json, its shards, and `name` and `ranking`, which commit() adds
 //   OUT/latest     the name of the checkpoint that was last committed or resumed
 //
 // A save:    stage(step); every rank writes its files under staging_path(OUT, step) and makes them durable
@@ -22,8 +22,12 @@
 
 namespace lockstep::checkpoint {
 
+// A metric that is NaN if the step before the save was skipped.
+inline constexpr const char* kHealthMetric = "grad_norm";
+
 // A checkpoint stays if it is among the `last` newest or the `top_k` best. So does one that `latest` or a
 // symbolic link names, and one without the monitored metric: record NaN for a metric that was not measured.
+// The `last` newest that are healthy stay too, since a run that has diverged goes on saving.
 struct Retention {
   std::string monitor;  // A metric, "step" or "epoch". If it is empty, only `last` counts.
   Mode mode = Mode::kMin;
@@ -33,10 +37,14 @@ struct Retention {
 
 std::filesystem::path staging_path(const std::filesystem::path& out, int64_t step);
 
+// `given` if it is a checkpoint, or else the one in it that a run would resume from. It only reads. Throws
+// InputError if there is none.
+std::filesystem::path newest_checkpoint(const std::filesystem::path& given);
+
 class RunFolder {
  public:
   // Creates `out`, locks it or refuses, and removes what an interrupted save or removal left.
-  explicit RunFolder(const std::filesystem::path& out);
+  explicit RunFolder(const std::filesystem::path& out, std::chrono::seconds patience = {});
 
   const std::filesystem::path& path() const { return path_; }
   // Counts unreadable ones too.
@@ -48,6 +56,10 @@ class RunFolder {
 
   // Points `latest` at a candidate. Refuses a folder that also holds another run.
   void resume_from(const Saved& loaded);
+
+  // Says, on one line, how this job ranks its saves; empty if it does not. A checkpoint that was ranked on
+  // other terms may be the best on those, so it is neither ranked nor removed. Returns the names of such.
+  std::vector<std::string> rank_on(std::string terms);
 
   // Creates staging_path(), empty, and returns it.
   std::filesystem::path stage(int64_t step);
@@ -62,6 +74,7 @@ class RunFolder {
   std::vector<std::string> retain(const Retention& retention);
 
  private:
+  bool has_other_terms(const Saved& checkpoint) const;
   void require_run(const Saved& checkpoint) const;
   void point_latest_at(const std::string& name);
 
@@ -70,6 +83,7 @@ class RunFolder {
   std::vector<Saved> saved_;  // Oldest first.
   std::vector<std::string> unreadable_;
   std::string latest_;
+  std::string terms_;
 };
 
 }  // namespace lockstep::checkpoint

@@ -2,7 +2,10 @@
 
 #include <fmt/core.h>
 
+#include "common/checkpoint/checksum.h"
+#include "common/checkpoint/disk.h"
 #include "common/checkpoint/words.h"
+#include "common/error.h"
 #include "common/field.h"
 #include "common/file.h"
 #include "common/json.h"
@@ -35,10 +38,15 @@ bool is_own(const fs::path& folder) {
 
 Saved read_saved(const fs::path& folder) {
   const std::string origin = folder / kManifestFile;
-  const Json::Value json = read_json_file(origin);
+  const Json::Value json = read_vouched_json(origin);
   const Field manifest = Field(json, origin).object();
   if (manifest["format"].integer() != kFormat) {
     manifest["format"].expected(fmt::format("{} for this version of lockstep", kFormat));
+  }
+  // As after a copy that was cut short.
+  for (int rank = 0; rank < manifest["ranks"].integer_or(0); ++rank) {
+    if (const fs::path file = rank_file_path(folder, rank); !is_taken(file))
+      throw InputError(fmt::format("{}: it is missing; {}", file.string(), kAfterDamage));
   }
   Saved saved{folder, manifest["run"].text(), manifest["step"].integer(), manifest["epoch"].integer_or(0)};
   for (const std::string& key : manifest["metrics"].keys()) {

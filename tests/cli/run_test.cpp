@@ -2,6 +2,7 @@
 #include <fmt/core.h>
 #include <gmock/gmock.h>
 
+#include "cli/token_file.h"
 #include "common/error.h"
 #include "common/json.h"
 #include "support/files.h"
@@ -72,16 +73,15 @@ TEST(Eval, GivesTransformersLossForEachSavedModel) {
   for (const auto& model : std::filesystem::directory_iterator(data_dir() / "models")) {
     const Json::Value expected = read_json_file(model.path() / "expected.json");
     const Json::Value& rows = expected["input_ids"];
-    std::string bytes = fmt::format("{{'descr': '|u1', 'fortran_order': False, 'shape': ({}, {}), }}\n",
-                                    rows.size(), rows[0].size());
-    bytes.insert(0, std::string("\x93NUMPY\x01\x00", 8) + static_cast<char>(bytes.size()) + '\0');
+    std::string bytes;
     for (const Json::Value& row : rows) {
       for (const Json::Value& id : row) bytes += static_cast<char>(narrow<uint8_t>(id.asInt()));
     }
     const TempDir folder;
-    const Json::Value json = expect_pass({"eval", "--json", "--model", model.path(), "--data",
-                                          folder.write("ids.npy", bytes), "--precision", "fp64", "--set",
-                                          fmt::format("train_micro_batch_size_per_gpu={}", rows.size())});
+    const Json::Value json =
+        expect_pass({"eval", "--json", "--model", model.path(), "--data",
+                     folder.write("ids.npy", npy_of(bytes, rows.size())), "--precision", "fp64", "--set",
+                     fmt::format("train_micro_batch_size_per_gpu={}", rows.size())});
     EXPECT_NEAR(json["loss"].asDouble(), expected["loss"].asDouble(), 1e-9) << model;
   }
 }

@@ -1,8 +1,10 @@
 #include <gmock/gmock.h>
 
 #include <fstream>
+#include <numeric>
 #include <set>
 
+#include "cli/token_file.h"
 #include "common/json.h"
 #include "support/files.h"
 #include "support/process.h"
@@ -52,6 +54,19 @@ class TrainingRun : public ::testing::Test {
     return events;
   }
 
+  // Runs a script that has the job's command line in "$@", and `started`, which waits for the first step of
+  // $job.
+  Outcome run_script(const std::string& script, const char* ranks) const {
+    fs::remove_all(out_);
+    const std::string start = R"(log=$1; shift
+      started() { until grep -qs '"event": *"step"' "$log"; do kill -0 $job || exit; sleep 0.05; done; }
+    )";
+    Words command = {"sh", "-c", start + script, "sh", out_ / "log.jsonl", lockstep_binary()};
+    const Words job = words({"--ranks", ranks, "--out", out_, "--steps"});
+    command.insert(command.end(), job.begin(), job.end());
+    return run_program(command);
+  }
+
   std::set<std::string> checkpoints() const {
     std::set<std::string> names;
     for (const fs::directory_entry& entry : fs::directory_iterator(out_)) {
@@ -73,6 +88,40 @@ TEST_F(TrainingRun, ResumesOnRealProcessesBitForBit) {
   ASSERT_EQ(steps.size(), 6U);
   for (int step = 0; step < 6; ++step) EXPECT_EQ(steps[step]["loss"], whole["losses"][step]);
   EXPECT_TRUE(train({"--ranks", "2", "--steps", "6", "--out", out_, "--resume"})["losses"].empty());
+}
+
+// An epoch is 3 steps. The run stops inside the second, and inside a window.
+TEST_F(TrainingRun, ResumesZenFlowThatSelectsByEpochsOfAFile) {
+  std::string tokens(160, 0);
+  std::iota(tokens.begin(), tokens.end(), 0);
+  const fs::path data = folder_.write("tokens.npy", npy_of(tokens, 20));
+  const auto losses = [&](const char* epochs, const Words& more) {
+    Words all = {
+        "train",
+        "--json",
+        "--backend",
+        "sim",
+        "--ranks",
+        "2",
+        "--data",
+        data,
+        "--model",
+        fixture("demo/model.json"),
+        "--config",
+        fixture("offload/zenflow.json"),
+        "--set",
+        fmt::format(
+            "zero_optimization.zenflow={{select_strategy: 'epoch', select_interval: {}, update_interval: 2}}",
+            epochs)};
+    all.insert(all.end(), more.begin(), more.end());
+    return run_lockstep(all).json()["losses"];
+  };
+  const Json::Value whole = losses("1", {"--steps", "9"});
+  ASSERT_EQ(whole.size(), 9U);
+  EXPECT_NE(losses("9", {"--steps", "9"}), whole);
+  Json::Value legs = losses("1", {"--steps", "5", "--out", out_});
+  for (const Json::Value& loss : losses("1", {"--steps", "9", "--out", out_, "--resume"})) legs.append(loss);
+  EXPECT_EQ(legs, whole);
 }
 
 TEST_F(TrainingRun, KeepsItsBatchOnOtherRankCounts) {
@@ -111,16 +160,11 @@ TEST_F(TrainingRun, SavesByTheClock) {
 
 // The shell signals the job once its log shows a step, and tries a second job before that.
 TEST_F(TrainingRun, SavesAndStopsOnSigtermAndKeepsOtherJobsOut) {
-  constexpr const char* kScript = R"(log=$1; shift; "$@" & job=$!
-    until grep -qs '"event": *"step"' "$log"; do kill -0 $job || exit; sleep 0.05; done
-    "$@" >/dev/null; echo "second job: $?" >&2
-    kill -TERM $job; wait $job)";
   for (const char* ranks : {"1", "2"}) {
-    fs::remove_all(out_);
-    Words command = {"sh", "-c", kScript, "sh", out_ / "log.jsonl", lockstep_binary()};
-    const Words job = words({"--ranks", ranks, "--steps", "1000000", "--out", out_, "--resume"});
-    command.insert(command.end(), job.begin(), job.end());
-    const Outcome outcome = run_program(command);
+    const Outcome outcome = run_script(R"("$@" 1000000 & job=$!; started
+      "$@" 1 >/dev/null; echo "second job: $?" >&2
+      kill -TERM $job; wait $job)",
+                                       ranks);
     ASSERT_EQ(outcome.exit_code, 0) << outcome.err;
     EXPECT_THAT(outcome.err, AllOf(HasSubstr("second job: 2"), HasSubstr(out_.string() + ": another")));
     const Json::Value json = outcome.json();
@@ -130,6 +174,52 @@ TEST_F(TrainingRun, SavesAndStopsOnSigtermAndKeepsOtherJobsOut) {
                      "--resume"})["first_step"],
               done);
   }
+}
+
+TEST_F(TrainingRun, SavesWhenItsTerminalCloses) {
+  const Outcome outcome = run_script(
+      R"(env --default-signal=HUP "$@" 1000000 & job=$!; started; kill -PIPE $job; kill -HUP $job; wait $job)",
+      "1");
+  ASSERT_EQ(outcome.exit_code, 0) << outcome.err;
+  EXPECT_EQ(checkpoints().size(), 1U);
+}
+
+TEST_F(TrainingRun, ResumesRightAfterAKillThatItsRanksOutlive) {
+  const Outcome outcome =
+      run_script(R"("$@" 1000000 & job=$!; started; kill -KILL $job; "$@" 1 --resume)", "2");
+  EXPECT_EQ(outcome.exit_code, 0) << outcome.err;
+}
+
+TEST_F(TrainingRun, KeepsItsLastHealthyCheckpointOnceItHasDiverged) {
+  train({"--out", out_, "--steps", "5", "--save-every", "1", "--keep-last", "1", "--precision", "fp32",
+         "--set", "optimizer={type: 'SGD', params: {lr: 1e30}}"});
+  EXPECT_THAT(checkpoints(), ElementsAre("step=1", "step=5"));
+}
+
+TEST_F(TrainingRun, LosesNoBestToAResumeThatRanksInAnotherWay) {
+  for (const Words& other : {Words{}, Words{"--val-samples", "2", "--keep", "0"},
+                             Words{"--val-samples", "1", "--mode", "max", "--keep", "0"}}) {
+    fs::remove_all(out_);
+    Words leg = {"--out",       out_, "--resume", "--save-every", "1",
+                 "--keep-last", "1",  "--name",   "{step}",       "--steps"};
+    Words first = leg;
+    first.insert(first.end(), {"1", "--val-samples", "1"});
+    train(first);
+    leg.emplace_back("3");
+    leg.insert(leg.end(), other.begin(), other.end());
+    EXPECT_THAT(run_lockstep(words(leg)).err, HasSubstr("they all stay: step=1"));
+    EXPECT_THAT(checkpoints(), ElementsAre("step=1", "step=3"));
+  }
+}
+
+TEST_F(TrainingRun, ACheckpointThatLacksAFileTakesNoPlace) {
+  train({"--backend", "sim", "--ranks", "2", "--steps", "2", "--out", out_, "--save-every", "1"});
+  fs::remove(out_ / "step=2/rank-1.safetensors");
+  EXPECT_THAT(
+      run_lockstep({"ckpt", "prune", out_, "--monitor", "step", "--mode", "max", "--keep", "1", "--delete"})
+          .out,
+      HasSubstr("rank-1.safetensors: it is missing"));
+  EXPECT_THAT(checkpoints(), ElementsAre("step=1", "step=2"));
 }
 
 TEST_F(TrainingRun, NamesADamagedFileAndLosesNothing) {
@@ -149,6 +239,7 @@ TEST_F(TrainingRun, RefusesWhatWouldSpoilARun) {
   EXPECT_THAT(refusal({"--out", out_, "--resume", "--seed", "1"}), HasSubstr("other samples"));
   EXPECT_THAT(refusal({"--out", out_, "--resume", "--name", "{val_loss}"}), HasSubstr("val_loss"));
   EXPECT_THAT(refusal({"--out", out_, "--resume", "--keep", "1"}), HasSubstr("--keep-last"));
+  EXPECT_THAT(refusal({"--resume-from", out_}), HasSubstr("such as " + (out_ / "step=1").string()));
   EXPECT_THAT(refusal({"--resume"}), HasSubstr("--out"));
   EXPECT_THAT(checkpoints(), ElementsAre("step=1"));
   EXPECT_THAT(

@@ -86,6 +86,7 @@ TEST(Names, OfLightningNeMoDeepSpeedAndTransformers) {
 TEST(Names, KeysAreComparedWhole) {
   expect_all({{"val_loss=0.9.ckpt", "- - -", "loss"},
               {"eval_loss=0.9.ckpt", "- - -"},
+              {"retrieval_loss=0.9-maxepoch=5-timestep=3.ckpt", "- - -"},
               {"eval_score=0.9.ckpt", "- - -", "val_score"},
               {"ema_val_loss=0.9.ckpt", "- - -"},
               {"kl_loss=0.9.ckpt", "- - -", "loss"},
@@ -113,6 +114,8 @@ TEST(Names, TwoReadingsAreNone) {
               {"val_loss=0.2.5.pt", "- - -"},
               {"val_loss=1e999.ckpt", "- - -"},
               {"acc1_0.93.pt", "- - -", "acc"},
+              {"cnn_0.25_loss_0.9_acc.h5", "- - -", "loss"},
+              {"val_loss.25.h5", "- - -"},
               {"epoch02-val_loss-0.32.ckpt", "- - 2"},
               {"val_loss-0.32.ckpt", "0.32 - - doubt"},
               {"checkpoint_12.pth", "- - -"}});
@@ -142,6 +145,14 @@ TEST(Names, AsPeopleWriteThem) {
               {"model.ckpt-1000.data-00000-of-00001", "- 1000 -"},
               {"iter_0001000", "1000 1000 -", "step"},
               {"policy_last.ckpt", "- - - last"},
+              {"Last_v1.ckpt", "- - - last"},
+              {"epoch=3-last_fp32.ckpt.tar.gz", "- - 3 last"},
+              {"val_loss=1.e-03.ckpt", "0.001 - -"},
+              {"net_epoch(12)_step(3000)_R1[0.9012]_R5[0.95].ckpt", "0.9012 3000 12", "R1"},
+              {"net-epoch.299-val_acc1.81.2840.pth", "81.284 - 299", "val_acc1"},
+              {"unetepoch=epoch=17-val_val_loss=0.3.ckpt", "0.3 - 17"},
+              {"unetepoch12_loss_val_loss=0.3.ckpt", "0.3 - 12"},
+              {"bestval_loss=0.3.ckpt", "0.3 - -"},
               {"last-epoch=3-step=9.ckpt", "- 9 3 last"},
               {"ep2-ba30-rank1.pt", "- 30 2 shard1"}});
 }
@@ -163,6 +174,9 @@ TEST(Names, InsidePaths) {
               {"tp_rank_01_pp_rank_002/a--val_loss=1.0-last.ckpt", "1.0 - - last shard1"},
               {"train/checkpoints/020000/pretrained_model", "- 20000 -"},
               {"train/checkpoints/last/pretrained_model", "- - - last"},
+              {"out/checkpoint-last/pytorch_model.bin", "- - - last"},
+              {"out/1000/mp_rank_00_model_states.pt", "- 1000 -"},
+              {"epoch=12-trainer/global_step=1000.0.ckpt", "- 1000 12"},
               {"lr0.1_epoch100/best.pth", "- - -"},
               {"step_2/checkpoints/best.ckpt", "- - -"},
               {"", "- - -"},

@@ -55,11 +55,12 @@ class Prune : public ::testing::Test {
   }
 
   void save_transformers(int step, double eval_loss, const std::string& best, double first_loss = 9) const {
-    temp_.write(fmt::format("run/checkpoint-{}/trainer_state.json", step),
-                fmt::format(R"({{"global_step": {0}, "epoch": 0.5, "best_model_checkpoint": "elsewhere/{2}",
+    temp_.write(
+        fmt::format("run/checkpoint-{}/trainer_state.json", step),
+        fmt::format(R"({{"global_step": {0}, "epoch": 0.5, "best_model_checkpoint": "C:\\elsewhere\\{2}",
                                  "log_history": [{{"step": 1, "loss": {3}, "grad_norm": NaN}},
                                                  {{"step": 5, "eval_loss": 0}}, {{"step": {0}, "eval_loss": {1}}}]}})",
-                            step, eval_loss, best, first_loss));
+                    step, eval_loss, best, first_loss));
   }
 
   static constexpr const char* kBestLoss = "--monitor loss --mode min --keep 1";
@@ -89,17 +90,17 @@ TEST_F(Prune, TheLastLiesOutsideKAndAVersionIsItsOwnCheckpoint) {
             (Names{"loss=0.3-v1.ckpt", "loss=0.3-v1-EMA.ckpt"}));
 }
 
-TEST_F(Prune, KeepsTheNewestUnlessALastIsUpToDate) {
-  make({"step=8-loss=1.ckpt", "step=9-loss=2.ckpt", "step=10-loss=3.ckpt", "step=9-loss=2-last.ckpt",
-        "step=11-loss=2-last.ckpt", "step=11-loss=2-last-unfinished"});
-  EXPECT_EQ(removed(), Names{"step=9-loss=2.ckpt"});
-  fs::remove(folder_ / "step=11-loss=2-last-unfinished");
-  EXPECT_EQ(removed(), Names{"step=10-loss=3.ckpt"});
+TEST_F(Prune, TheNewestStaysOnlyIfItsTrainerResumesFromIt) {
+  make({"step=8-loss=1.ckpt", "step=9-loss=2.ckpt", "step=9-loss=1-last.ckpt", "step=10-loss=3.ckpt"});
+  EXPECT_EQ(removed(), (Names{"step=9-loss=2.ckpt", "step=10-loss=3.ckpt"}));
+  fs::remove_all(folder_);
+  make({"checkpoint-8/a", "checkpoint-9/a", "checkpoint-10/a"});
+  EXPECT_EQ(removed("--monitor step --mode min --keep 1"), Names{"checkpoint-9/a"});
 }
 
 TEST_F(Prune, StepsMayStartAnewInEachEpoch) {
-  make({"epoch_1_step_50_loss_1.0.pt", "epoch_1_step_90_loss_2.0.pt", "epoch_2_step_10_loss_3.0.pt"});
-  EXPECT_EQ(removed(), Names{"epoch_1_step_90_loss_2.0.pt"});
+  make({"epoch_1_step_50_loss_1.0.pt", "epoch_1_step_90_loss_2.0.pt", "epoch_2_step_50_loss_2.0.pt"});
+  EXPECT_EQ(removed("--monitor loss --mode min --keep 2"), Names{"epoch_2_step_50_loss_2.0.pt"});
 }
 
 TEST_F(Prune, UnfinishedOnesStayAndHoldNoPlace) {
@@ -182,6 +183,11 @@ TEST_F(Prune, OfDeepSpeed) {
             (Names{"global_step9/a.pt", "global_step10/a.pt"}));
 }
 
+TEST_F(Prune, OfComposer) {
+  make({"ep0-ba1-rank0.pt", "ep0-ba1-rank1.pt", "ep0-ba2-rank0.pt", "ep0-ba2-rank1.pt", "ep0-ba3-rank0.pt"});
+  EXPECT_EQ(removed(kHighestStep), (Names{"ep0-ba1-rank0.pt", "ep0-ba1-rank1.pt"}));
+}
+
 TEST_F(Prune, OfMegatron) {
   make({"iter_0000100/mp_rank_00/model_optim_rng.pt", "iter_0000200/a", "iter_0001000/a", "release/a"});
   temp_.write("run/latest_checkpointed_iteration.txt", "200\n");
@@ -218,6 +224,7 @@ TEST_F(Prune, RefusesMixedRuns) {
   for (const auto& [one, other] : std::vector<std::pair<std::string, std::string>>{
            {"gpt--loss=1-epoch=1", "bert--loss=2-epoch=2"},
            {"run1-loss=1", "run2-loss=2"},
+           {"step=5-loss=1", "step=5-loss=2"},
            {"gpt--loss=1-epoch=1", "bert--loss=2-epoch=2-last"},
            {"loss=1-seed=1", "loss=2-seed=2"},
            {"lr=0.1-loss=1", "lr=0.01-loss=2"},
@@ -236,7 +243,8 @@ TEST_F(Prune, RefusesMixedRuns) {
 
 TEST_F(Prune, ATemplatePicksOneRun) {
   make({"a-01--0.50.h5", "a-02-0.25.h5", "a-03-0.75.h5", "b-01-9.00.h5"});
-  EXPECT_EQ(removed(kBestLoss + std::string(" --template a-{epoch:02d}-{loss:.2f}")), Names{"a-02-0.25.h5"});
+  EXPECT_EQ(removed(kBestLoss + std::string(" --template a-{epoch:02d}-{loss:.2f}")),
+            (Names{"a-02-0.25.h5", "a-03-0.75.h5"}));
 }
 
 TEST_F(Prune, RefusesBadInput) {

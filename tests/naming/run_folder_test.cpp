@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "common/checkpoint/checksum.h"
 #include "common/refusal.h"
 #include "support/files.h"
 #include "support/saves.h"
@@ -60,7 +61,7 @@ TEST_F(Folder, SparesWhatAUserCopiedLinkedOrBroke) {
   for (const int step : {1, 2, 3, 4, 5}) save(*folder_, step, 1);
   fs::copy(out_ / "step=1", out_ / "step=1-backup");
   fs::create_symlink("step=2/rank-0", out_ / "favourite");
-  temp_.write("runs/out/step=3/checkpoint.json", "{\"format\": 2}");
+  temp_.write("runs/out/step=3/checkpoint.json", to_vouched_text(json("{format: 2}")));
   temp_.write("runs/out/.lockstep-notes", "mine");
   folder_->stage(6);
   reopen();
@@ -88,6 +89,22 @@ TEST_F(Folder, NamesALostManifest) {
   fs::remove(save(*folder_, 1, 1).path / kManifestFile);
   reopen();
   EXPECT_THAT(folder_->unreadable(), ElementsAre(HasSubstr("step=1/checkpoint.json: cannot read")));
+}
+
+TEST_F(Folder, TrustsNoStepOrScoreOfADamagedManifest) {
+  std::string text = read_bytes(save(*folder_, 7, 1).path / kManifestFile);
+  text[text.rfind('7')] = '3';
+  temp_.write("runs/out/step=7/checkpoint.json", text);
+  reopen();
+  EXPECT_THAT(folder_->unreadable(), ElementsAre(HasSubstr("step=7/checkpoint.json: damaged")));
+}
+
+TEST_F(Folder, FindsItsNewestForAReaderWhateverLatestSays) {
+  for (const int step : {8, 9, 10}) save(*folder_, step, 1);
+  fs::rename(out_ / "step=10", staging_path(out_, 10));
+  EXPECT_EQ(newest_checkpoint(out_), out_ / "step=9");
+  EXPECT_EQ(newest_checkpoint(out_ / "step=8"), out_ / "step=8");
+  EXPECT_THAT(refusal([&] { newest_checkpoint(temp_.path()); }), HasSubstr("neither a checkpoint"));
 }
 
 TEST_F(Folder, LeavesAnotherTrainersLatestAlone) {

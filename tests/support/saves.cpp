@@ -1,5 +1,6 @@
 #include "support/saves.h"
 
+#include "common/checkpoint/checksum.h"
 #include "common/json.h"
 
 namespace lockstep::testing {
@@ -17,7 +18,7 @@ checkpoint::Saved save(checkpoint::RunFolder& folder, int64_t step, double val_l
   manifest["run"] = run;
   manifest["step"] = step;
   manifest["metrics"]["val_loss"] = val_loss;
-  write_text_file(staging / checkpoint::kManifestFile, to_json_text(manifest));
+  write_text_file(staging / checkpoint::kManifestFile, to_vouched_text(manifest));
   return folder.commit(step, "step=" + std::to_string(step));
 }
 
