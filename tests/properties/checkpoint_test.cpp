@@ -38,9 +38,8 @@ TEST(Resume, ChangesNoBitInAnyStage) {
   for (int number = 0; number < 4; ++number) {
     expect_same_bits_from_every_step(
         small_case(3, {stage(number), "bf16.enabled=true", "optimizer.type=Muon",
-                       "lockstep.frozen_parameters=['*k_proj*']",
-                       "scheduler={type: 'WarmupDecayLR', params: {warmup_num_steps: 2, warmup_max_lr: 0.01, "
-                       "total_num_steps: 6}}"}),
+                       "lockstep.frozen_parameters=['*k_proj*']", "scheduler.type=WarmupDecayLR",
+                       "scheduler.params={warmup_num_steps: 2, warmup_max_lr: 0.01, total_num_steps: 6}"}),
         4);
   }
 }
