@@ -46,37 +46,69 @@ std::span<Real> mask_row(const AttentionShape& shape, const ScoreTile& tile, int
   return {first + begin, first + end};
 }
 
-// One head of one sequence, widened into dense [length, head_dim] matrices.
-template <typename Real>
+int64_t tile_size(const AttentionShape& shape) {
+  return std::min(kQueryTile, shape.length) * std::min(kKeyTile, shape.key_length());
+}
+
+// Calls body(Real{}, Factor{}) with the type of sums, and the type in which matrices are multiplied.
+template <typename Body>
+void with_types(const AttentionShape& shape, DType dtype, Body&& body) {
+  if (multiplies_as_bf16(dtype, tile_size(shape) * shape.head_dim)) return body(float{}, uint16_t{});
+  with_wide_type(dtype, [&](auto real) { body(real, real); });
+}
+
+// A tile of weights, which are worked out in Real and then multiplied as Factor.
+template <typename Real, typename Factor>
+struct Weights {
+  void finish_row(const ScoreTile& tile, int64_t row) const {
+    if constexpr (!std::is_same_v<Real, Factor>)
+      convert(wide + row * tile.keys, DType::kF32, factors + row * tile.keys, DType::kBF16, tile.keys);
+  }
+
+  Real* wide;
+  Factor* factors;
+};
+
+// One head of one sequence, as dense [length, head_dim] matrices.
+template <typename Real, typename Factor>
 class Head {
  public:
-  // `extra_matrices` more of that size, and `tiles` score tiles, are set aside for the caller.
-  Head(const AttentionShape& shape, const Read& qkv, const Read& earlier, int64_t task, int extra_matrices,
-       int tiles)
+  // There is room for `roles` matrices and tiles of each type, counting `q`, and two values for each query.
+  Head(const AttentionShape& shape, const Read& qkv, const Read& earlier, int64_t task, int roles)
       : shape_(shape), sequence_(task / shape.heads), head_(task % shape.heads) {
     thread_local Scratch<Real> scratch;
-    free_ = scratch.get((1 + extra_matrices) * matrix_size() + 2 * key_matrix_size() + tiles * tile_size() +
-                        2 * shape.length);
+    thread_local Scratch<Factor> factor_scratch;
+    const int64_t room = roles * (matrix_size() + tile_size(shape));
+    free_ = scratch.get(room + 2 * shape.length);
+    free_factors_ = factor_scratch.get(room + 2 * key_matrix_size());
     const int64_t kv_head = head_ / (shape.heads / shape.kv_heads);
     const Read& keys = shape.earlier_length > 0 ? earlier : qkv;
     q = gather(qkv, shape.length, shape.qkv_width(), head_);
     k = gather(keys, shape.key_length(), shape.qkv_width(), shape.heads + kv_head);
     v = gather(keys, shape.key_length(), shape.qkv_width(), shape.heads + shape.kv_heads + kv_head);
-    scale_by(q, scale(), matrix_size());
   }
 
   Real scale() const { return 1 / std::sqrt(Real(shape_.head_dim)); }
   int64_t matrix_size() const { return shape_.length * shape_.head_dim; }
   int64_t key_matrix_size() const { return shape_.key_length() * shape_.head_dim; }
-  int64_t tile_size() const {
-    return std::min(kQueryTile, shape_.length) * std::min(kKeyTile, shape_.key_length());
-  }
   Real* take(int64_t count) { return std::exchange(free_, free_ + count); }
   Real* take_filled(int64_t count, Real value) { return std::fill_n(take(count), count, value) - count; }
+  Weights<Real, Factor> take_weights() {
+    Real* wide = take(tile_size(shape_));
+    if constexpr (std::is_same_v<Real, Factor>) {
+      return {wide, wide};
+    } else {
+      return {wide, take_factors(tile_size(shape_))};
+    }
+  }
 
   // This head's columns of a matrix with one row per token.
-  Real* gather(const Read& from) {
+  const Factor* gather(const Read& from) {
     return gather(from, shape_.length, shape_.heads * shape_.head_dim, head_);
+  }
+  const Real* row_of(const Read& from, int64_t token, Real* spare) const {
+    return view(from, offset(shape_.length, token, shape_.heads * shape_.head_dim, head_), shape_.head_dim,
+                spare);
   }
   void scatter(const Real* from, const Write& to, int64_t row_width) const {
     for (int64_t t = 0; t < shape_.length; ++t) {
@@ -85,37 +117,42 @@ class Head {
   }
 
   // scores = rows of `by_query` · rows of `by_key`
-  void pair(const ScoreTile& tile, const Real* by_query, const Real* by_key, Real* scores) const {
+  void pair(const ScoreTile& tile, const Factor* by_query, const Factor* by_key, Real* scores) const {
     const int64_t d = shape_.head_dim;
     gemm({tile.queries, tile.keys, d}, {by_query + tile.query * d, d}, {by_key + tile.key * d, d, true},
          scores, tile.keys, false);
   }
   // by_query += scores · by_key
-  void add_to_queries(const ScoreTile& tile, const Real* scores, const Real* by_key, Real* by_query) const {
+  void add_to_queries(const ScoreTile& tile, const Factor* scores, const Factor* by_key,
+                      Real* by_query) const {
     const int64_t d = shape_.head_dim;
     gemm({tile.queries, d, tile.keys}, {scores, tile.keys}, {by_key + tile.key * d, d},
          by_query + tile.query * d, d, true);
   }
   // by_key += scoresᵀ · by_query
-  void add_to_keys(const ScoreTile& tile, const Real* scores, const Real* by_query, Real* by_key) const {
+  void add_to_keys(const ScoreTile& tile, const Factor* scores, const Factor* by_query, Real* by_key) const {
     const int64_t d = shape_.head_dim;
     gemm({tile.keys, d, tile.queries}, {scores, tile.keys, true}, {by_query + tile.query * d, d},
          by_key + tile.key * d, d, true);
   }
 
-  Real* q;  // Already divided by √head_dim.
-  Real* k;
-  Real* v;
+  const Factor* q;
+  const Factor* k;
+  const Factor* v;
 
  private:
   int64_t offset(int64_t length, int64_t token, int64_t row_width, int64_t head) const {
     return (sequence_ * length + token) * row_width + head * shape_.head_dim;
   }
 
-  Real* gather(const Read& from, int64_t length, int64_t row_width, int64_t head) {
-    Real* to = take(length * shape_.head_dim);
+  Factor* take_factors(int64_t count) { return std::exchange(free_factors_, free_factors_ + count); }
+
+  const Factor* gather(const Read& from, int64_t length, int64_t row_width, int64_t head) {
+    const DType type = std::is_same_v<Real, Factor> ? dtype_of<Real>() : DType::kBF16;
+    const int64_t d = shape_.head_dim;
+    Factor* to = take_factors(length * d);
     for (int64_t t = 0; t < length; ++t) {
-      load(from, offset(length, t, row_width, head), shape_.head_dim, to + t * shape_.head_dim);
+      convert(from.at(offset(length, t, row_width, head)), from.dtype, to + t * d, type, d);
     }
     return to;
   }
@@ -124,22 +161,25 @@ class Head {
   int64_t sequence_;
   int64_t head_;
   Real* free_;
+  Factor* free_factors_;
 };
 
 // Online softmax: each query keeps its largest score so far, and the sum and output relative to it.
-template <typename Real>
+template <typename Real, typename Factor>
 void forward_head(const Attention& op, int64_t task) {
   const AttentionShape& shape = op.shape;
   const int64_t d = shape.head_dim;
-  Head<Real> head(shape, op.qkv, op.earlier, task, 1, 1);
+  Head<Real, Factor> head(shape, op.qkv, op.earlier, task, 1);
   Real* out = head.take_filled(head.matrix_size(), 0);
   Real* largest = head.take_filled(shape.length, std::numeric_limits<Real>::lowest());
   Real* sum = head.take_filled(shape.length, 0);
-  Real* scores = head.take(head.tile_size());
+  const Weights<Real, Factor> weights = head.take_weights();
+  const Real scale = head.scale();
   for_score_tiles(shape, [&](const ScoreTile& tile) {
-    head.pair(tile, head.q, head.k, scores);
+    head.pair(tile, head.q, head.k, weights.wide);
     for (int64_t row = 0; row < tile.queries; ++row) {
-      const std::span<Real> visible = mask_row(shape, tile, row, scores);
+      const std::span<Real> visible = mask_row(shape, tile, row, weights.wide);
+      scale_by(visible.data(), scale, std::ssize(visible));
       const int64_t query = tile.query + row;
       const Real shift = std::max(largest[query], row_max(visible.data(), std::ssize(visible)));
       if (sum[query] != 0 && shift != largest[query]) {
@@ -149,8 +189,9 @@ void forward_head(const Attention& op, int64_t task) {
       }
       largest[query] = shift;
       sum[query] += exp_and_sum(visible.data(), std::ssize(visible), shift);
+      weights.finish_row(tile, row);
     }
-    head.add_to_queries(tile, scores, head.v, out);
+    head.add_to_queries(tile, weights.factors, head.v, out);
   });
   for (int64_t query = 0; query < shape.length; ++query) {
     if (sum[query] != 0) scale_by(out + query * d, 1 / sum[query], d);
@@ -161,38 +202,42 @@ void forward_head(const Attention& op, int64_t task) {
 }
 
 // Writes the query's gradient, and this head's share of the key's and value's to d_kv[2, keys, head_dim].
-template <typename Real>
+template <typename Real, typename Factor>
 void backward_head(const AttentionBackward& op, int64_t task, Real* d_kv) {
   const AttentionShape& shape = op.shape;
   const int64_t d = shape.head_dim;
-  Head<Real> head(shape, op.qkv, op.earlier, task, 3, 2);
-  const Real* out = head.gather(op.out);
-  const Real* d_out = head.gather(op.d_out);
+  Head<Real, Factor> head(shape, op.qkv, op.earlier, task, 2);
+  const Factor* d_out = head.gather(op.d_out);
   Real* d_q = head.take_filled(head.matrix_size(), 0);
   Real* d_k = d_kv;
   Real* d_v = d_kv + head.key_matrix_size();
   std::fill_n(d_kv, 2 * head.key_matrix_size(), Real{0});
   const auto* log_sum_exp = reinterpret_cast<const Real*>(op.log_sum_exp.at(task * shape.length));
   Real* mean_d_weight = head.take(shape.length);  // Σₖ pₖ · dpₖ, which equals d_out · out.
-  for (int64_t t = 0; t < shape.length; ++t) mean_d_weight[t] = dot(d_out + t * d, out + t * d, d);
-  Real* weights = head.take(head.tile_size());
-  Real* d_scores = head.take(head.tile_size());
+  Real* spare = row_scratch<Real>(2 * d);
+  for (int64_t t = 0; t < shape.length; ++t)
+    mean_d_weight[t] = dot(head.row_of(op.d_out, t, spare), head.row_of(op.out, t, spare + d), d);
+  const Weights<Real, Factor> weights = head.take_weights();
+  const Weights<Real, Factor> d_scores = head.take_weights();
+  const Real scale = head.scale();
   for_score_tiles(shape, [&](const ScoreTile& tile) {
-    head.pair(tile, head.q, head.k, weights);
-    head.pair(tile, d_out, head.v, d_scores);
+    head.pair(tile, head.q, head.k, weights.wide);
+    head.pair(tile, d_out, head.v, d_scores.wide);
     for (int64_t row = 0; row < tile.queries; ++row) {
-      const std::span<Real> p = mask_row(shape, tile, row, weights);
-      Real* d_p = mask_row(shape, tile, row, d_scores).data();
+      const std::span<Real> p = mask_row(shape, tile, row, weights.wide);
+      Real* d_p = mask_row(shape, tile, row, d_scores.wide).data();
       const int64_t count = std::ssize(p);
+      scale_by(p.data(), scale, count);
       exp_and_sum(p.data(), count, log_sum_exp[tile.query + row]);
       const Real mean = mean_d_weight[tile.query + row];
-      for (int64_t i = 0; i < count; ++i) d_p[i] = p[i] * (d_p[i] - mean);
+      for (int64_t i = 0; i < count; ++i) d_p[i] = p[i] * (d_p[i] - mean) * scale;
+      weights.finish_row(tile, row);
+      d_scores.finish_row(tile, row);
     }
-    head.add_to_keys(tile, weights, d_out, d_v);
-    head.add_to_keys(tile, d_scores, head.q, d_k);
-    head.add_to_queries(tile, d_scores, head.k, d_q);
+    head.add_to_keys(tile, weights.factors, d_out, d_v);
+    head.add_to_keys(tile, d_scores.factors, head.q, d_k);
+    head.add_to_queries(tile, d_scores.factors, head.k, d_q);
   });
-  scale_by(d_q, head.scale(), head.matrix_size());
   head.scatter(d_q, op.d_qkv, shape.qkv_width());
 }
 
@@ -203,9 +248,9 @@ int64_t work_of(const AttentionShape& shape) {
 }  // namespace
 
 void execute(const Attention& op) {
-  with_wide_type(op.qkv.dtype, [&]<typename Real>(Real) {
+  with_types(op.shape, op.qkv.dtype, [&]<typename Real, typename Factor>(Real, Factor) {
     parallel_for(op.shape.batch * op.shape.heads, work_of(op.shape),
-                 [&](int64_t task) { forward_head<Real>(op, task); });
+                 [&](int64_t task) { forward_head<Real, Factor>(op, task); });
   });
 }
 
@@ -235,11 +280,11 @@ void execute(const AttentionBackward& op) {
   const int64_t group = shape.heads / shape.kv_heads;
   const Write& d_kv = shape.earlier_length > 0 ? op.d_earlier : op.d_qkv;
   const int64_t first_column = shape.earlier_length > 0 ? 0 : shape.heads * d;
-  with_wide_type(op.qkv.dtype, [&]<typename Real>(Real) {
+  with_types(op.shape, op.qkv.dtype, [&]<typename Real, typename Factor>(Real, Factor) {
     thread_local Scratch<Real> scratch;
     Real* shares = scratch.get(shape.batch * shape.heads * share_size);
     parallel_for(shape.batch * shape.heads, work_of(shape),
-                 [&](int64_t task) { backward_head(op, task, shares + task * share_size); });
+                 [&](int64_t task) { backward_head<Real, Factor>(op, task, shares + task * share_size); });
     parallel_for(shape.batch * shape.kv_heads, op.d_qkv.count, [&](int64_t task) {
       Real* sum = shares + task * group * share_size;
       for (int64_t member = 1; member < group; ++member) add_to(sum, sum + member * share_size, share_size);

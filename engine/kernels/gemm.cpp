@@ -63,6 +63,10 @@ bool has_bf16_matmul() {
   return has;
 }
 
+bool multiplies_as_bf16(DType dtype, int64_t multiplications) {
+  return dtype == DType::kBF16 && multiplications >= kSmallGemm && has_bf16_matmul();
+}
+
 std::string matmul_library() {
   const dnnl_version_t* version = dnnl_version();
   return fmt::format("oneDNN {}.{}.{}", version->major, version->minor, version->patch);

@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "common/dtype.h"
+
 namespace lockstep::engine::cpu {
 
 // A row-major matrix whose rows lie `stride` elements apart, or the transpose of one.
@@ -38,5 +40,8 @@ void eigen_gemm(GemmShape shape, Operand<Real> a, Operand<Real> b, Real* c, int6
 
 // Products with fewer multiplications than this do not repay oneDNN's set-up.
 inline constexpr int64_t kSmallGemm = int64_t{1} << 16;
+
+// Whether a product of that many multiplications takes operands of this type as they are, in bf16.
+bool multiplies_as_bf16(DType dtype, int64_t multiplications);
 
 }  // namespace lockstep::engine::cpu

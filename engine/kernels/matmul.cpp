@@ -132,9 +132,7 @@ void multiply_one(const MatMul& op) {
   LOCKSTEP_CHECK(op.bias.empty() || op.bias.count == op.n);
   LOCKSTEP_CHECK(op.k == 0 || op.out.empty() || op.a.dtype == op.b.dtype);
   if (op.out.dtype == DType::kF64) return multiply<double, double>(op);
-  if (op.a.dtype == DType::kBF16 && op.m * op.n * op.k >= kSmallGemm && has_bf16_matmul()) {
-    return multiply<uint16_t, float>(op);
-  }
+  if (multiplies_as_bf16(op.a.dtype, op.m * op.n * op.k)) return multiply<uint16_t, float>(op);
   multiply<float, float>(op);
 }
 

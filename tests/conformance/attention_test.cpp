@@ -188,6 +188,11 @@ TEST_P(AttentionTest, Windows) {
 
 TEST_P(AttentionTest, ManyTiles) { check({{1, 401, 1, 1, 2}}); }
 
+// These are large enough for a CPU to multiply them in bf16, and the last tiles have odd sizes.
+TEST_P(AttentionTest, RaggedTilesOfWiderHeads) {
+  check({{1, 101, 2, 1, 24}, {1, 97, 1, 1, 10, 350, 387, 387}});
+}
+
 TEST_P(AttentionTest, ScoresWhoseExponentialsOverflow) { check({{1, 70, 2, 1, 8}}, 6); }
 
 TEST_P(AttentionTest, EmptyAndTinyEarlierStretches) {
