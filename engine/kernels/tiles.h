@@ -5,6 +5,7 @@
 #include <omp.h>
 
 #include <algorithm>
+#include <boost/align/aligned_allocator.hpp>
 #include <cstdint>
 #include <exception>
 #include <vector>
@@ -54,20 +55,23 @@ void for_tiles(int64_t count, Body&& body) {
                [&](int64_t tile) { body(tile * kTile, std::min(kTile, count - tile * kTile)); });
 }
 
-// Working memory that its thread keeps between launches. Declare it thread_local.
+inline constexpr int64_t kCacheLine = 64;
+
+// Working memory that its thread keeps between launches, aligned to a cache line. Declare it thread_local.
 template <typename T>
 class Scratch {
  public:
   T* get(int64_t count) {
     if (std::ssize(memory_) < count) {
-      memory_ = std::vector<T>();  // Frees the old block before the new one is taken.
+      memory_ = Memory();  // Frees the old block before the new one is taken.
       memory_.resize(count);
     }
     return memory_.data();
   }
 
  private:
-  std::vector<T> memory_;
+  using Memory = std::vector<T, boost::alignment::aligned_allocator<T, kCacheLine>>;
+  Memory memory_;
 };
 
 template <typename Real>
