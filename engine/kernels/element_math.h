@@ -1,6 +1,7 @@
 // Each kernel's arithmetic on one element, written once for every back end. Real is float or double.
 #pragma once
 
+#include <bit>
 #include <cmath>
 
 #include "engine/device/kernels.h"
@@ -12,9 +13,8 @@
 #endif
 
 #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && !defined(__CUDACC__)
-// glibc has vector forms of these, but announces them only under -ffast-math.
+// glibc has a vector form of this, but announces it only under -ffast-math.
 extern "C" {
-[[gnu::simd("notinbranch")]] float expf(float) noexcept;
 [[gnu::simd("notinbranch")]] double exp(double) noexcept;
 }
 #endif
@@ -23,7 +23,22 @@ namespace lockstep::engine {
 
 // eˣ for x ≤ 0. Results that would be subnormal, and slow, are 0. NaN stays NaN.
 LOCKSTEP_ELEMENT float exp_negative(float x) {
+#ifdef __CUDACC__
   return expf(x < -80.0F ? -80.0F : x) * (x < -80.0F ? 0.0F : 1.0F);
+#else
+  // A call to the library's vector form spills its loop's registers, and costs more than this arithmetic.
+  // x = n·ln 2 + r, with |r| ≤ ½·ln 2, where eʳ's series is within 1e-8 after r⁷.
+  constexpr float kRounder = 0x1.8p23F + 127;  // Leaves the exponent field of 2ⁿ in the low bits of a sum.
+  constexpr double kLog2 = 0.69314718055994531;
+  const float biased = std::fma(x, float(1 / kLog2), kRounder);
+  const float n = biased - kRounder;
+  const float r = std::fma(n, float(float(kLog2) - kLog2), std::fma(n, -float(kLog2), x));
+  float series = 1.0F / 5040;
+#pragma GCC unroll 7
+  for (const float factorial : {720.0F, 120.0F, 24.0F, 6.0F, 2.0F, 1.0F, 1.0F})
+    series = std::fma(series, r, 1 / factorial);
+  return x < -80.0F ? 0.0F : series * std::bit_cast<float>(std::bit_cast<uint32_t>(biased) << 23);
+#endif
 }
 LOCKSTEP_ELEMENT double exp_negative(double x) {
   return exp(x < -700.0 ? -700.0 : x) * (x < -700.0 ? 0.0 : 1.0);
