@@ -107,11 +107,14 @@ class Head {
     return gather(from, shape_.length, shape_.heads * shape_.head_dim, head_);
   }
   const Real* row_of(const Read& from, int64_t token, Real* spare) const {
-    return view(from, offset(shape_.length, token, shape_.heads * shape_.head_dim, head_), shape_.head_dim,
-                spare);
+    const int64_t row_width = shape_.heads * shape_.head_dim;
+    const int64_t first = offset(shape_.length, token, row_width, head_);
+    prefetch_after(from, first, row_width);
+    return view(from, first, shape_.head_dim, spare);
   }
   void scatter(const Real* from, const Write& to, int64_t row_width) const {
     for (int64_t t = 0; t < shape_.length; ++t) {
+      prefetch_after(to, offset(shape_.length, t, row_width, head_), row_width);
       store(from + t * shape_.head_dim, to, offset(shape_.length, t, row_width, head_), shape_.head_dim);
     }
   }
@@ -145,6 +148,16 @@ class Head {
     return (sequence_ * length + token) * row_width + head * shape_.head_dim;
   }
 
+  // A head's rows lie too far apart for the processor to fetch them ahead by itself.
+  template <bool Writes>
+  void prefetch_after(const Access<Writes>& matrix, int64_t first, int64_t row_width) const {
+    constexpr int64_t kRowsAhead = 16;
+    const int64_t ahead = first + kRowsAhead * row_width;
+    if (ahead >= matrix.count) return;
+    for (auto* line = matrix.at(ahead); line < matrix.at(ahead + shape_.head_dim); line += kCacheLine)
+      __builtin_prefetch(line);
+  }
+
   Factor* take_factors(int64_t count) { return std::exchange(free_factors_, free_factors_ + count); }
 
   const Factor* gather(const Read& from, int64_t length, int64_t row_width, int64_t head) {
@@ -152,6 +165,7 @@ class Head {
     const int64_t d = shape_.head_dim;
     Factor* to = take_factors(length * d);
     for (int64_t t = 0; t < length; ++t) {
+      prefetch_after(from, offset(length, t, row_width, head), row_width);
       convert(from.at(offset(length, t, row_width, head)), from.dtype, to + t * d, type, d);
     }
     return to;
@@ -228,9 +242,13 @@ void backward_head(const AttentionBackward& op, int64_t task, Real* d_kv) {
       Real* d_p = mask_row(shape, tile, row, d_scores.wide).data();
       const int64_t count = std::ssize(p);
       scale_by(p.data(), scale, count);
-      exp_and_sum(p.data(), count, log_sum_exp[tile.query + row]);
+      const Real shift = log_sum_exp[tile.query + row];
       const Real mean = mean_d_weight[tile.query + row];
-      for (int64_t i = 0; i < count; ++i) d_p[i] = p[i] * (d_p[i] - mean) * scale;
+#pragma omp simd
+      for (int64_t i = 0; i < count; ++i) {
+        p[i] = exp_negative(p[i] - shift);
+        d_p[i] = p[i] * (d_p[i] - mean) * scale;
+      }
       weights.finish_row(tile, row);
       d_scores.finish_row(tile, row);
     }
