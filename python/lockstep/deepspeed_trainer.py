@@ -15,7 +15,7 @@ from lockstep.groups import Group, kind_of, settings_of, stated_for
 from lockstep.hooks import intercept
 from lockstep.model import Model, Parameter, has_class
 from lockstep.options import Options
-from lockstep.trainer import Listener, Piece, Scaling, Trainer, type_name
+from lockstep.trainer import Listener, Piece, Scaling, Trainer, coarsest, type_name
 
 _TYPE_SPELLINGS = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "float32": "fp32", "float": "fp32"}
 
@@ -235,11 +235,13 @@ class DeepSpeedTrainer(Trainer):
         bf16 = "bf16" if "bf16" in self._config else "bfloat16"
         section = bf16 if stored == "bf16" else stored
         narrow_master = self._get(f"{section}.{stored}_master_weights_and_grads")
-        sent = autocast if autocast and self._get("torch_autocast.enabled") else stored
+        sent = [self._type("communication_data_type", stored)]
+        if autocast and self._get("torch_autocast.enabled"):
+            sent.append(autocast)  # DeepSpeed documents that linear layers then travel in this type.
         return {
             "compute": autocast or stored,
             "accumulate": self._type("data_types.grad_accum_dtype", stored),
-            "reduce": self._type("communication_data_type", sent),
+            "reduce": coarsest(sent),
             "master": stored if narrow_master else "fp32",
             "state": "bf16" if stored == "bf16" and self._get(f"{bf16}.bf16_optimizer_states") else "fp32",
         }
