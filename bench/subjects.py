@@ -68,15 +68,17 @@ class Bench:
     def rediscover(self) -> bool:
         found = []
         for release in self._options.names or REPORTED:
-            report = self.fuzz_release(release, release, "--seconds", 60, "--shrink-seconds", 240)
+            report = self.fuzz_release(
+                release, release, "--cases", 120, "--shrink-seconds", self._options.shrink_seconds
+            )
             shrunk = {failure["kind"] for failure in report["failures"] if failure["state"] == "shrunk"}
             found.append(REPORTED[release] in shrunk)
         return all(found)
 
     def upgrade(self) -> bool:
-        old, new = self._options.names or ("0.18.2", "0.18.4")
-        self.fuzz_release(old, "baseline", "--cases", 100, "--shrink-seconds", 0)
-        gate = "--baseline", self._options.out / "baseline.json", "--shrink-seconds", 120
+        old, new = self._options.names or ("0.18.4", "0.18.5")
+        self.fuzz_release(old, "baseline", "--cases", 200, "--shrink-seconds", 0)
+        gate = "--baseline", self._options.out / "baseline.json"
         verdicts = [self.fuzz_release(release, f"gate-{release}", *gate)["verdict"] for release in (old, new)]
         return verdicts == ["pass", "fail"]
 
@@ -88,6 +90,7 @@ if __name__ == "__main__":
     parser.add_argument("--binary", type=Path, default=Path("build/lockstep"))
     parser.add_argument("--out", type=Path, default=Path("fuzz-failures"))
     parser.add_argument("--releases", type=Path, default=Path("build/deepspeed"))
+    parser.add_argument("--shrink-seconds", type=float, default=240, help="of a rediscovery")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--threads", type=int, default=1)
     arguments = parser.parse_args()

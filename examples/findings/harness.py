@@ -133,6 +133,7 @@ def train_with_deepspeed(run: Run, rank: int, folder: str) -> tuple[list[torch.T
     )
     run.before(net, copy.deepcopy(config))
     trained = [parameter for parameter in net.parameters() if parameter.requires_grad]
+    trained = trained[len(run.spare) :] + trained[: len(run.spare)]  # The spare ones come last.
     engine = deepspeed.initialize(model=net, model_parameters=trained, config=config)[0]
     skipped: list[int] = []
     for step in range(run.steps):

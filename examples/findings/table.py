@@ -43,6 +43,15 @@ def always(number: int, rank: int) -> bool:
     return True
 
 
+def in_even_passes(number: int, rank: int) -> bool:
+    return number % 2 == 0
+
+
+def offload_states(engine: Any, _: str) -> None:
+    engine.offload_states(pin_memory=False)
+    engine.reload_states()
+
+
 def sync_last(model: Any, is_last: bool) -> Any:
     return None if is_last else model.no_sync()
 
@@ -73,6 +82,10 @@ FINDINGS: dict[str, tuple[Run, dict[str, Any]]] = {
         Run(MUON | zero(1), spare=((2, 4),), frozen="weight"),
         {"spare": ((0, 4),)},
     ),
+    "bf16-group-of-empty-parameters": (
+        Run(MUON | BF16 | WIDE_SUMS | zero(1), spare=((2, 4),), frozen="weight"),
+        {"spare": ((0, 4),)},
+    ),
     "zero3-empty-parameter": (Run(SGD | zero(3), ranks=2, spare=((2, 4),)), {"spare": ((0, 4),)}),
     "zero3-empty-parameter-among-others": (
         Run(SGD | zero(3), ranks=2, spare=((2, 4),)),
@@ -86,6 +99,19 @@ FINDINGS: dict[str, tuple[Run, dict[str, Any]]] = {
     "zero3-leaf-reduced-too-early": (
         Run(SGD | zero(3, stage3_module_granularity_threshold=1000), before=ask_for_input_gradients),
         {"before": Run().before},
+    ),
+    "zero1-overlap-skips-absent-parameter": (
+        Run(SGD | TWO_PASSES | zero(1), ranks=2, spare=((3,),), uses_spare=in_even_passes),
+        keys(zero(1, overlap_comm=True)),
+    ),
+    "zero1-overlap-loses-absent-parameter": (
+        Run(SGD | TWO_PASSES | OFFLOAD | zero(1), spare=((3,),), uses_spare=in_even_passes),
+        keys(zero(1, overlap_comm=True)),
+    ),
+    "offload-states-frozen-parameter": (Run(ADAM | zero(3), between=offload_states), {"frozen": "first"}),
+    "fused-adam-counts-in-last-parameter": (
+        Run(ADAM | {"optimizer.params.torch_adam": True}, spare=((0, 4),), uses_spare=in_even_passes),
+        keys({"optimizer.params.torch_adam": False}),
     ),
     "ddp-static-graph-no-sync": (
         Run(SGD | TWO_PASSES, before=ddp(), around=sync_last, is_deepspeed=False),

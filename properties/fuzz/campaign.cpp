@@ -109,13 +109,15 @@ class Driver {
     }
   }
 
-  // A race in a subject can pass in one run and fail in the next. So a symptom that the baseline has in other
-  // cases is new only if this case shows it every time.
+  // A race in a subject can pass in one run and fail in the next, or fail in another way. So if the baseline
+  // has the symptom or the case, the two together are new only if they come together every time.
   bool is_known(const Draw& draw, int64_t index, const std::string& symptom) const {
     constexpr int kRepeats = 3;
     if (!options_.baseline) return false;
     if (options_.baseline->has(index, symptom)) return true;
-    if (options_.subject == nullptr || !options_.baseline->has_anywhere(symptom)) return false;
+    const bool may_be_race =
+        options_.baseline->has_anywhere(symptom) || options_.baseline->failed.contains(index);
+    if (options_.subject == nullptr || !may_be_race) return false;
     for (int repeat = 0; repeat < kRepeats; ++repeat) {
       if (!judge_draw(draw, index).symptoms.contains(symptom)) return true;
     }

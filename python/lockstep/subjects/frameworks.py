@@ -83,6 +83,7 @@ _DDP: Features = {
 _FSDP2: Features = {
     **_FOR_TORCH,
     **_drawn("reduction"),
+    "unused": {"only": "none|vector|matrix"},
     # DTensor takes milliseconds for each operation on a shape that is new to it, so there are few.
     "hidden": {"values": "4:1 5:1"},
     "vocabulary": {"values": "5:3 8:1"},
@@ -90,6 +91,8 @@ _FSDP2: Features = {
     "head_size": {"only": "2"},
     "kv_heads": {"only": "1|2"},
     "query_group": {"only": "1|2"},
+    # Rare, since each crash costs the ranks their warm caches.
+    "empty": _own("lockstep.unused_parameters", '~none:8 empty={"spare":[0,4]}:1', "unused=vector"),
     "units": _own("fsdp2.units", "~root:1 layers:3 blocks:1 layers_and_head:1"),
     "replicas": _own("fsdp2.replicas", "~none:2 2:1 1:0.3", "ranks=2|4"),
     "style": _own("trainer.style", "~always_sync:1 no_gradient_sync:2 no_all_reduce:1", _ACCUMULATES),

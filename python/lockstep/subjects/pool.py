@@ -77,15 +77,21 @@ class Pool:
             channel.close()
         self._processes, self._channels = [], []
 
+    def _signal(self, number: int) -> None:
+        for process in self._processes:
+            os.kill(process.pid, number)
+
     def run(self, folder: Path) -> Answer:
+        self._signal(signal.SIGCONT)
         for channel in self._channels:
             channel.send(folder)
         answers = self._gather()
         self._cases += 1
         results = {answer["result"] for answer in answers}
         in_step = len(answers) == len(self._processes) and results in ({"done"}, {"refused"})
-        if not in_step or self._cases == _CASES_PER_POOL:
+        if not in_step or answers[0].pop("spent", False) or self._cases == _CASES_PER_POOL:
             self.close()
+        self._signal(signal.SIGSTOP)  # gloo's threads poll even when there is no work.
         return next((answer for answer in answers if answer["result"] != "done"), answers[0])
 
     def _gather(self) -> list[Answer]:

@@ -18,7 +18,9 @@ from lockstep.subjects.protocol import Answer
 
 _INSIDE = re.compile(r".*?/((?:deepspeed|torch)/.*)")
 # Limits that a framework states only once training has begun.
-_LATE_REFUSAL = re.compile(r"supported only|does not have a sharding strategy|Cannot use .* with Gloo")
+_LATE_REFUSAL = re.compile(
+    r"supported only|is not supported for|does not have a sharding strategy|Cannot use .* with Gloo"
+)
 _REFUSALS = (ValueError, AssertionError, NotImplementedError, RuntimeError)
 
 
@@ -76,4 +78,5 @@ def train(name: str, folder: Path) -> Answer:
         header.pop("model", None)  # The spare parameter makes it another model than config.json's.
         (trace / "trace.json").write_text(json.dumps(header))
     getattr(trainer.model, "destroy", lambda: None)()
-    return {"result": "done"}
+    # DeepSpeed keeps the group of secondary shards for good.
+    return {"result": "done", "spent": bool(case.setting("zero_optimization.zero_hpz_partition_size"))}
