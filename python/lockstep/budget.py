@@ -1,5 +1,6 @@
 """Decides what a trace holds, so that it stays within a number of bytes."""
 
+import math
 import random
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -14,6 +15,8 @@ _SAMPLE_SIZES = (16384, 4096, 1024, 256)
 _RUN = 256
 _AROUND_EDGE = 16
 _MOST_EDGES = 64
+_DEFAULT_BYTES = 4 * 2**30
+_DEFAULT_LIMIT_BYTES_PER_RANK = 2**30
 
 
 def format_bytes(size: float) -> str:
@@ -40,6 +43,21 @@ def sample(parameter: Parameter, count: int, edges: set[int]) -> Runs:
         else:
             runs.append((begin, end))
     return runs
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Bytes. A trace goes beyond `target` only as far as it must to be of use, and never beyond `limit`."""
+
+    target: float
+    limit: float
+
+    @staticmethod
+    def of(option: float | str | None, ranks: int) -> "Budget":
+        if option == "auto":  # A whole Muon matrix comes from every rank, and each holds its own in memory.
+            return Budget(_DEFAULT_BYTES, max(_DEFAULT_BYTES, ranks * _DEFAULT_LIMIT_BYTES_PER_RANK))
+        size = math.inf if option is None else float(option)
+        return Budget(size, size)
 
 
 @dataclass(frozen=True)
@@ -118,24 +136,26 @@ class Job:
                 left_out.remove(parameter)
         return replace(plan, left_out=frozenset(left_out))
 
-    def plan(self, budget: float | None, for_model: bool) -> Plan:
+    def plan(self, budget: Budget, for_model: bool) -> Plan:
         """The fullest plan that fits. Recomputing the model needs all weights whole, frozen ones too."""
         everything = Plan(frozen_steps=self.steps + 1)
-        if budget is None or self.size(everything) <= budget:
+        if self.size(everything) <= budget.target:
             return everything
         for sampled in self._samples() if for_model else ():
-            if self.size(plan := Plan(sampled, frozen_steps=1)) <= budget:
+            if self.size(plan := Plan(sampled, frozen_steps=1)) <= budget.target:
                 return plan
         matrices = frozenset(p for group in self.groups if group.is_muon for p in group.parameters)
         for sampled in self._samples():
             plan = Plan(sampled, matrices, whole_weights=False)
-            if self.size(plan) <= budget:
-                fuller = self._with_muon(plan, budget)
+            if self.size(plan) <= budget.target:
+                fuller = self._with_muon(plan, budget.target)
                 if not matrices or fuller.left_out != matrices:
                     return fuller
         smallest = sorted(matrices, key=lambda p: p.size)[:1]
-        least = self.size(replace(plan, left_out=matrices.difference(smallest)))
+        plan = replace(plan, left_out=matrices.difference(smallest))
+        if (least := self.size(plan)) <= budget.limit:
+            return plan
         raise Refused(
             f"the smallest useful trace takes {format_bytes(least)}, but the budget is "
-            f"{format_bytes(budget)}; pass budget={least}, or fewer steps"
+            f"{format_bytes(budget.limit)}; pass budget={least}, or fewer steps"
         )

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from lockstep import ranks
-from lockstep.budget import Job, format_bytes
+from lockstep.budget import Budget, Job, format_bytes
 from lockstep.errors import Refused
 from lockstep.folder import Folder
-from lockstep.groups import require_unchanged
+from lockstep.groups import changed_setting
 from lockstep.host import Host
 from lockstep.model import Parameter
 from lockstep.passes import Backward
@@ -67,7 +67,8 @@ class Capture:
             self._accumulation or 1,
         )
         self.model_gap = trainer.model.gap() if options.recompute else "the recorder got recompute=False"
-        self.plan = self._job.plan(options.budget, for_model=self.model_gap is None)
+        self._budget = Budget.of(options.budget, ranks.count())
+        self.plan = self._job.plan(self._budget, for_model=self.model_gap is None)
         if not (self.model_gap or self.plan.frozen_steps):
             self.model_gap = "the whole weights exceed the recorder's budget"
         self.size = self._job.size(self.plan)
@@ -96,20 +97,26 @@ class Capture:
     def add(self, backward: Backward) -> None:
         passes = self.updates[-1].passes
         passes.append(backward)
-        budget = self.trainer.options.budget
-        if len(passes) <= self._job.micro_batches or budget is None:
+        if len(passes) <= self._job.micro_batches:
             return
         self._job = replace(self._job, micro_batches=len(passes))
-        if self._job.size(self.plan) > budget:
+        if self._job.size(self.plan) > self._budget.limit:
             raise Refused(
                 f"with {len(passes)} backward passes for an update, the trace outgrows its budget of "
-                f"{format_bytes(budget)}; pass their number as accumulation=, so that it can be planned for"
+                f"{format_bytes(self._budget.limit)}; pass their number as accumulation=, to plan for them"
             )
 
-    def rates(self) -> list[Any]:
+    def read_groups(self) -> str | None:
+        """Takes the settings of the coming update, or says how they differ from those of the earlier ones."""
         groups = self.trainer.groups()
-        require_unchanged(self.groups, groups)
-        return [group.rate for group in groups]
+        if [group.parameters for group in groups] != [group.parameters for group in self.groups]:
+            raise Refused(
+                "the trained parameters changed during the recording; use skip= to start after that"
+            )
+        if len(self.states) > 1 and (change := changed_setting(self.groups, groups)):
+            return change
+        self.groups = groups
+        return None
 
     def end_update(self) -> None:
         if not self.updates[-1].passes:

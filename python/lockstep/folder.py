@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 import shutil
 from collections.abc import Iterable
@@ -17,7 +18,11 @@ from lockstep.sampler import Part
 
 Tensors = dict[str, torch.Tensor]
 
-_OURS = re.compile(r"trace\.json|report\.html|step-\d+|parts")
+_PARTS = "lockstep-parts"  # It also marks a recording that did not finish.
+_OUR_FOLDERS = re.compile(rf"step-\d+|{_PARTS}")
+_OUR_FILES = re.compile(
+    rf"trace\.json|report\.html|step-\d+/rank-\d+\.safetensors|(step-\d+/\.tmp|{_PARTS}/)[^/]*"
+)
 
 
 def _assemble(parts: Iterable[Part]) -> Tensors:
@@ -35,29 +40,49 @@ def _assemble(parts: Iterable[Part]) -> Tensors:
     return tensors
 
 
+def _is_header(file: Path) -> bool:
+    """PyTorch's profiler is often told to write a trace.json too."""
+    try:
+        header = json.loads(file.read_bytes())
+    except (OSError, ValueError):
+        return False
+    return isinstance(header, dict) and {"format", "world_size", "micro_batches"} <= header.keys()
+
+
+def _holds_only_a_trace(path: Path) -> bool:
+    """Checkpoints may have a trace's names, so it takes a header or the mark. Rank 0 may be clearing it."""
+    is_empty = True
+    for parent, folders, files in os.walk(path):
+        for names, ours in (folders, _OUR_FOLDERS), (files, _OUR_FILES):
+            if not all(ours.fullmatch(Path(parent, name).relative_to(path).as_posix()) for name in names):
+                return False
+            is_empty &= not names
+    return is_empty or _is_header(path / "trace.json") or (path / _PARTS).is_dir()
+
+
 class Folder:
     """Ranks hand each other their shards through it, so no state crosses the trainer's own network."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        if path.exists() and not (path.is_dir() and all(_OURS.fullmatch(p.name) for p in path.iterdir())):
+        if path.exists() and not (path.is_dir() and _holds_only_a_trace(path)):
             raise Refused(f"{path} holds something other than a trace; name a new or empty folder")
 
     def clear(self) -> None:
         """An earlier trace must not be taken for this run's."""
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            for entry in self.path.iterdir():
+            parts = self.path / _PARTS
+            parts.mkdir(parents=True, exist_ok=True)
+            for entry in {*self.path.iterdir(), *parts.iterdir()} - {parts}:
                 shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
-            (self.path / "parts").mkdir()
         except OSError as error:
             raise Refused(f"cannot write a trace to {self.path}: {error}") from error
 
     def is_visible(self) -> bool:
-        return (self.path / "parts").is_dir()
+        return (self.path / _PARTS).is_dir()
 
     def _parts_file(self, step: int, sender: int, owner: int) -> Path:
-        return self.path / "parts" / f"{step}-{owner}-{sender}.safetensors"
+        return self.path / _PARTS / f"{step}-{owner}-{sender}.safetensors"
 
     def send(self, step: int, parts: list[Part]) -> None:
         for owner in {part.owner for part in parts} - {ranks.rank()}:
@@ -83,8 +108,8 @@ class Folder:
         save_file(tensors, self.path / f"step-{step}" / f"rank-{ranks.rank()}.safetensors")
 
     def complete(self, header: dict[str, Any]) -> None:
-        shutil.rmtree(self.path / "parts")
         (self.path / "trace.json").write_text(json.dumps(header) + "\n")
+        shutil.rmtree(self.path / _PARTS)
 
     def size(self) -> int:
         return sum(file.stat().st_size for file in self.path.glob("step-*/*"))

@@ -86,13 +86,9 @@ def settings_of(kind: str, given: Mapping[str, Any], stated: Mapping[str, Any]) 
     return settings | dict(stated)
 
 
-def require_unchanged(first: list[Group], now: list[Group]) -> None:
-    if [group.parameters for group in first] != [group.parameters for group in now]:
-        raise Refused("the trained parameters changed during the recording; use skip= to start after that")
+def changed_setting(first: list[Group], now: list[Group]) -> str | None:
     for before, after in zip(first, now, strict=True):
         for key, value in before.settings.items():
             if after.settings[key] != value:
-                raise Refused(
-                    f"the optimizer's {key} went from {value} to {after.settings[key]}, but only the rate "
-                    "may change within a trace; record with steps=1"
-                )
+                return f"the optimizer's {key} went from {value} to {after.settings[key]}"
+    return None

@@ -6,7 +6,7 @@ leaves a trace with true gradients and a wrong update, which fails.
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -15,6 +15,15 @@ from lockstep.errors import Refused
 from lockstep.passes import Backward, Forward, Loss
 
 _ROUNDINGS = 4  # Between a loss and the root: weighting, accumulation, ranks and loss scale.
+
+_COUNT_IGNORED = (
+    "the model got num_items_in_batch, but returned its own mean; the Trainer takes such a loss to be "
+    "divided already, unless trainer.model_accepts_loss_kwargs is set to False"
+)
+_BALANCING_UNDIVIDED = (
+    "transformers divides the cross-entropy by num_items_in_batch, but adds each micro-batch's balancing "
+    "loss whole, so that its weight grows with the ranks and the accumulation"
+)
 
 
 @dataclass(frozen=True)
@@ -26,6 +35,8 @@ class MicroBatch:
     forward: Forward
     gap: str | None
     is_measured: bool = True
+    is_weight_due: bool = True  # If not, the loop may also weigh all micro-batches equally.
+    hint: str | None = None
 
 
 def _close(first: float, second: float, *tensors: torch.Tensor) -> bool:
@@ -78,22 +89,46 @@ def _of_returned_loss(backward: Backward, causal: bool) -> MicroBatch | None:
         return None
     ((loss, slope),) = backward.returned
     inputs = loss.forward.inputs
-    count = tokens.label_count(inputs, causal)
-    if "num_items_in_batch" not in inputs or loss.is_mean or count is None:
-        weight = count if causal or "num_items_in_batch" in inputs else None
-        return MicroBatch(backward, float(slope), float(loss.value), weight, loss.forward, None)
+    # Only its cross-entropy can tell whether another kind of model shifts its labels.
+    count = tokens.label_count(inputs, causal) if causal or loss.count is None else float(loss.count)
+    is_counted = "num_items_in_batch" in inputs
+    if not is_counted or loss.is_mean or count is None:
+        batch = MicroBatch(backward, float(slope), float(loss.value), count, loss.forward, None)
+        return replace(batch, is_weight_due=causal, hint=_COUNT_IGNORED if is_counted else None)
     # The model divided its sum by the trainer's count, which may be wrong, in place of its own.
     share = count / float(inputs["num_items_in_batch"]) if count else 0.0
     value = float(loss.value) / share if count else None
-    return MicroBatch(backward, float(slope) * share, value, count, loss.forward, None)
+    hint = _BALANCING_UNDIVIDED if loss.is_balanced and share != 1 else None
+    return MicroBatch(backward, float(slope) * share, value, count, loss.forward, None, hint=hint)
 
 
 def _due_factor(backward: Backward, count: int) -> float:
     return _scale(backward) / (backward.divisor or count)
 
 
+def _excess(backward: Backward, count: int) -> float | None:
+    """By how much backward scaled the loss beyond what is due, if the loss can be told from its factor.
+
+    It can be if the loss is a mean, or a sum with a mean as one of its terms.
+    """
+    core, slopes = backward.core_slope, [mean.slope for mean in backward.means if mean.slope is not None]
+    if core is None or any(slope.numel() != 1 for slope in (core, *slopes)):
+        return None
+    excess, *terms = (
+        abs(_factor_above_model(backward, s)) / _due_factor(backward, count) for s in (core, *slopes)
+    )
+    if not math.isfinite(excess):
+        return excess
+    if not any(_close(excess, term, core, *slopes) for term in terms):
+        return None
+    # A loop may divide each term by itself, or average its terms, or halve a squared error.
+    readings = [*terms, sum(terms), *([2 * excess] if all(m.is_square for m in backward.means) else [])]
+    is_explained = any(_close(reading, 1, core, *slopes) for reading in readings)
+    return None if is_explained and not _close(excess, 1, core) else excess
+
+
 def _stray_factor(steps: list[list[Backward]], ranks: int) -> float | None:
-    """If each loss is a plain mean: the power of ranks and accumulation by which the loop is off, or 1.
+    """If each loss can be told: the power of ranks and accumulation by which the loop is off, or 1.
 
     Any other factor is taken to belong to the loss.
     """
@@ -102,12 +137,15 @@ def _stray_factor(steps: list[list[Backward]], ranks: int) -> float | None:
         counts = ranks, len(passes)
         suspects = [ranks**i * counts[1] ** j for i, j in itertools.product((0, -1, 1), repeat=2)]
         for backward in passes:
-            if (slope := backward.mean_slope) is None or slope.numel() != 1:
+            if (excess := _excess(backward, len(passes))) is None or backward.core_slope is None:
                 return None
-            ratio = _factor_above_model(backward, slope) / _due_factor(backward, len(passes))
-            if math.isfinite(ratio):
-                found.add(next((float(s) for s in suspects if _close(ratio, s, slope)), None))
+            if math.isfinite(excess):
+                found.add(next((float(s) for s in suspects if _close(excess, s, backward.core_slope)), None))
     return found.pop() if len(found) == 1 else None
+
+
+def factors(batches: list[MicroBatch]) -> set[float]:
+    return {batch.factor for batch in batches if math.isfinite(batch.factor)}
 
 
 def resolve(steps: list[list[Backward]], causal: bool, ranks: int) -> tuple[list[list[MicroBatch]], float]:
@@ -127,6 +165,8 @@ def resolve(steps: list[list[Backward]], causal: bool, ranks: int) -> tuple[list
         # Whether the root has been divided yet depends on DeepSpeed's release.
         root = backward.root if backward.divisor in (None, 1) else None
         loss = None if root is None else float(root) / factor
-        return MicroBatch(backward, factor, loss, None, backward.forward, gap, stray is not None)
+        counts = [float(mean.count) for mean in backward.means if mean.count is not None]
+        weight = counts[0] if stray is not None and len(counts) == len(backward.means) == 1 else None
+        return MicroBatch(backward, factor, loss, weight, backward.forward, gap, stray is not None, causal)
 
     return [[infer(backward, len(passes)) for backward in passes] for passes in steps], stray or 1.0

@@ -17,7 +17,8 @@ class Options:
 
     steps: int = 3
     skip: int = 0  # Updates to let pass first.
-    budget: float | None = 4 * 2**30  # Bytes, for all ranks and steps together. None records everything.
+    # Bytes, for all ranks and steps together. None records everything.
+    budget: float | Literal["auto"] | None = "auto"
     recompute: bool = True  # Losses and gradients, if lockstep knows the model.
 
     accumulation: int | None = None
@@ -41,6 +42,8 @@ class Options:
                 raise Refused(f"{name} is {value!r}, but must be an integer of at least {least}")
         for name in "budget", "clip", "gradient_factor":
             value = getattr(self, name)
+            if (name, value) == ("budget", "auto"):
+                continue
             if value is not None and not (isinstance(value, int | float) and value >= 0):
                 raise Refused(f"{name} is {value!r}, but must be a number of at least 0")
         if self.weighting not in ("labels", "equal"):

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from lockstep import tokens
+from lockstep import graph, tokens
 from lockstep.errors import Refused
 from lockstep.hooks import ModuleHook, intercept
 from lockstep.host import Host
@@ -18,9 +18,7 @@ from lockstep.model import Model, has_class
 from lockstep.sampler import Part
 from lockstep.trainer import Scaling, type_name
 
-_MEAN_REDUCTION = 1  # at::Reduction::Mean
 _ROUTER = re.compile(r"model\.layers\.(\d+)\.mlp\.gate")
-_SCALING_NODES = ("MulBackward", "DivBackward", "ToCopyBackward")
 
 
 @dataclass
@@ -37,7 +35,18 @@ class Loss:
     value: torch.Tensor
     forward: Forward
     is_mean: bool  # The user said so, or it came straight from a mean, whatever num_items_in_batch says.
-    weight: Any = None
+    weight: Any = None  # The user's.
+    count: torch.Tensor | None = None  # Of labels, if it is a cross-entropy.
+    is_balanced: bool = False  # It includes the balancing loss of a mixture of experts.
+
+
+@dataclass
+class Mean:
+    """A term of the loss that backward started from."""
+
+    is_square: bool
+    count: torch.Tensor | None  # Of labels, if it is a cross-entropy.
+    slope: torch.Tensor | None = None
 
 
 @dataclass
@@ -50,27 +59,11 @@ class Backward:
     was_handed: bool
     forward: Forward
     top_slope: torch.Tensor | None = None  # At the root, or at the loss that the framework was handed.
-    mean_slope: torch.Tensor | None = None  # At a mean of which that is a constant multiple.
+    core_slope: torch.Tensor | None = None  # At the mean or the sum of which that is a constant multiple.
+    means: list[Mean] = field(default_factory=list)
     returned: list[tuple[Loss, torch.Tensor]] = field(default_factory=list)
     named: list[tuple[Loss, torch.Tensor]] = field(default_factory=list)
     gradients: list[Part] = field(default_factory=list)
-
-
-def _is_mean(node: Any) -> bool:
-    return node.name().startswith("MeanBackward") or getattr(node, "_saved_reduction", 0) == _MEAN_REDUCTION
-
-
-def _mean_beneath(node: Any) -> Any:
-    while node.name().startswith(_SCALING_NODES):
-        inputs = [child for child, _ in node.next_functions if child is not None]
-        if len(inputs) != 1:
-            return None
-        (node,) = inputs
-    return node if _is_mean(node) else None
-
-
-def _is_scalar_in_graph(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.numel() == 1 and value.grad_fn is not None
 
 
 def _returned_loss(output: Any) -> Any:
@@ -153,13 +146,18 @@ class Passes:
         if not all(map(torch.equal, before, self._generators())):
             self._forward.gap = "dropout is active, or the forward pass draws other random numbers"
         # What another model returns may be a sum, or already divided; transformers' loss is known.
-        if has_class(self._model.base, "PreTrainedModel") and _is_scalar_in_graph(
-            loss := _returned_loss(output)
-        ):
-            self._follow(loss, Loss(self._host.copy(loss), self._forward, _is_mean(loss.grad_fn)), "returned")
+        if has_class(self._model.base, "PreTrainedModel") and graph.is_scalar(loss := _returned_loss(output)):
+            returned = Loss(
+                self._host.copy(loss),
+                self._forward,
+                graph.is_mean(loss.grad_fn),
+                count=self.keep(graph.label_count(loss.grad_fn)),
+                is_balanced=getattr(output, "aux_loss", None) is not None,
+            )
+            self._follow(loss, returned, "returned")
 
     def name_loss(self, loss: torch.Tensor, weight: Any, labels: torch.Tensor | None, is_mean: bool) -> None:
-        if not _is_scalar_in_graph(loss):
+        if not graph.is_scalar(loss):
             raise Refused(
                 "Recording.loss needs the scalar that backward will go through, not a detached copy"
             )
@@ -193,7 +191,7 @@ class Passes:
             return original(tensors, *args, **kwargs)
         scaling = before()
         root = tensors[0] if isinstance(tensors, list | tuple) and len(tensors) == 1 else tensors
-        is_scalar = _is_scalar_in_graph(root)
+        is_scalar = graph.is_scalar(root)
         backward = Backward(
             self._host.copy(root) if is_scalar else None,
             self.keep(scaling.loss_scale),
@@ -202,15 +200,9 @@ class Passes:
             self._forward,
         )
 
-        def note(name: str, index: int, slopes: tuple[torch.Tensor, ...]) -> None:
-            setattr(backward, name, self.keep(slopes[index]))
-
         with ExitStack() as hooks:
             if is_scalar:
-                top = root if scaling.handed is None else scaling.handed
-                hooks.enter_context(top.grad_fn.register_prehook(partial(note, "top_slope", top.output_nr)))
-                if mean := _mean_beneath(top.grad_fn):
-                    hooks.enter_context(mean.register_prehook(partial(note, "mean_slope", 0)))
+                self._watch_slopes(hooks, backward, root if scaling.handed is None else scaling.handed)
             self.current = backward
             try:
                 result = original(tensors, *args, **kwargs)
@@ -218,3 +210,14 @@ class Passes:
                 self.current = None
         after(backward)
         return result
+
+    def _watch_slopes(self, hooks: ExitStack, backward: Backward, top: torch.Tensor) -> None:
+        def watch(node: Any, owner: object, name: str, index: int = 0) -> None:
+            hooks.enter_context(node.register_prehook(lambda at: setattr(owner, name, self.keep(at[index]))))
+
+        watch(top.grad_fn, backward, "top_slope", top.output_nr)
+        for node in graph.means(top.grad_fn):
+            backward.means.append(Mean(graph.is_mean_square(node), self.keep(graph.label_count(node))))
+            watch(node, backward.means[-1], "slope")
+        if backward.means:
+            watch(graph.unscaled(top.grad_fn), backward, "core_slope")

@@ -89,7 +89,7 @@ class Recording:
         """
         if is_sum and weight is None and labels is None:
             raise Refused("a loss that is a sum needs its count of terms; pass weight= or labels=")
-        if self._is_recording() and torch.is_grad_enabled():
+        if self.is_recording() and torch.is_grad_enabled():
             self._passes.name_loss(loss, weight, labels, not is_sum)
         return loss
 
@@ -146,7 +146,7 @@ class Recording:
         if self._rank == 0 and not self._options.quiet:
             print(f"lockstep: {message}", file=sys.stderr, flush=True)
 
-    def _is_recording(self) -> bool:
+    def is_recording(self) -> bool:
         return self._to_skip == 0 and not self.done
 
     def _watch_passes(self) -> None:
@@ -204,9 +204,13 @@ class Recording:
             update.cleared = len(update.passes), len(update.norms)
 
     def before_update(self) -> None:
-        if self._is_recording():
+        if self.is_recording():
             capture = self._start()
-            capture.updates[-1].rates = [self._passes.keep(rate) for rate in capture.rates()]
+            if change := capture.read_groups():
+                self._finish()
+                self._say(f"note: the trace ends early, as {change}, and only the rate may change within one")
+            else:
+                capture.updates[-1].rates = [self._passes.keep(group.rate) for group in capture.groups]
 
     def clipped(self, limit: float | None, norm: Any) -> None:
         if self._capture:

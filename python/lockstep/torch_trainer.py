@@ -1,6 +1,5 @@
 """A PyTorch loop: one process, DDP, ZeroRedundancyOptimizer or FSDP2, with or without a GradScaler."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 
 from lockstep import fsdp, ranks
+from lockstep.clipping import Clipping
 from lockstep.errors import Refused
 from lockstep.groups import Group, kind_of, settings_of, stated_for
 from lockstep.hooks import intercept
@@ -47,6 +47,7 @@ class TorchTrainer(Trainer):
         super().__init__(model, options)
         listed = optimizers if isinstance(optimizers, Sequence) and optimizers else [optimizers]
         self._optimizers = [_unwrapped(optimizer) for optimizer in listed]
+        self._clipping = Clipping(self._optimizers)
         self._ddp = next((m for m in model.layers if has_class(m, "DistributedDataParallel")), None)
         self._refuse_other_parallelism()
         self._fsdp = fsdp.Sharding(model)
@@ -76,7 +77,7 @@ class TorchTrainer(Trainer):
         intercept(hooks, torch.amp.GradScaler, "step", partial(self._scaler_step, listener))
         for owner in torch.optim.Optimizer, torch.nn.Module:
             intercept(hooks, owner, "zero_grad", partial(self._zero_grad, listener))
-        _watch_clipping(listener, hooks)
+        self._clipping.watch(listener, hooks)
 
     def _zero_grad(
         self, listener: Listener, original: Callable[..., Any], owner: Any, *a: Any, **k: Any
@@ -89,11 +90,13 @@ class TorchTrainer(Trainer):
         self._depth += 1
         if self._depth == 1 and not self._skipped:
             self._fsdp.require_gradients_seen()
+            if self.options.clip is None:
+                self._clipping.require_one_norm()
             listener.before_update()
 
     def _leave_step(self, listener: Listener, optimizer: Any, skipped: Any) -> None:
         self._depth -= 1
-        if self._depth > 0:
+        if self._depth > 0 or listener.done:
             return
         if id(optimizer) in self._skipped:
             raise Refused("one optimizer stepped twice before another had stepped; record each on its own")
@@ -197,31 +200,3 @@ class TorchTrainer(Trainer):
 
     def header(self) -> dict[str, Any]:
         return {"unused": "skip"}
-
-
-def _watch_clipping(listener: Listener, hooks: ExitStack) -> None:
-    """clip_grad_norm_ may have been imported by name, so this watches the two functions that it calls."""
-    order = 2.0
-
-    def measure(original: Callable[..., Any], tensors: Any, norm_type: float = 2.0, *a: Any, **k: Any) -> Any:
-        nonlocal order
-        order = float(norm_type)
-        return original(tensors, norm_type, *a, **k)
-
-    def clip(
-        original: Callable[..., Any], parameters: Any, max_norm: float, total_norm: Any, *a: Any, **k: Any
-    ) -> Any:
-        if order == 2:
-            listener.clipped(float(max_norm) if math.isfinite(max_norm) else None, fsdp.whole(total_norm))
-        elif math.isfinite(max_norm):
-            raise Refused(f"the loop clips with norm_type={order}, but lockstep can judge only the L2 norm")
-        return original(parameters, max_norm, total_norm, *a, **k)
-
-    def clip_values(*_: Any, **__: Any) -> None:
-        raise Refused("the loop clips by value, but lockstep can judge only clipping by the L2 norm")
-
-    utils = torch.nn.utils
-    for owner, prefix in (utils.clip_grad, "_"), (utils, ""):
-        intercept(hooks, owner, f"{prefix}get_total_norm", measure)
-        intercept(hooks, owner, f"{prefix}clip_grads_with_norm_", clip)
-    intercept(hooks, utils, "clip_grad_value_", clip_values)

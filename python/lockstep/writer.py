@@ -47,6 +47,9 @@ class _Summary:
     has_tokens: bool = True
     has_weights: bool = True
     is_measured: bool = True
+    is_weight_due: bool = True
+    weights: set[float] = field(default_factory=set)
+    factors: list[set[float]] = field(default_factory=list)  # By step.
     stray_factor: float = 1.0
     receivers: list[set[int]] = field(default_factory=list)  # By step.
     refusal: str | None = None
@@ -75,14 +78,7 @@ class Writer:
         summaries = ranks.exchange(self._prepare())
         if refusal := next((s.refusal for s in summaries if s.refusal), None):
             raise Refused(refusal)
-        job = _Summary(
-            max(s.micro_batches for s in summaries),
-            next((s.gap for s in summaries if s.gap), None),
-            all(s.has_tokens for s in summaries),
-            all(s.has_weights for s in summaries) and self._options.weighting == "labels",
-            all(s.is_measured for s in summaries),
-            summaries[0].stray_factor,
-        )
+        job = self._combined(summaries)
         header = self._header(job)
         try:
             for step, parts in enumerate(self._capture.states):
@@ -102,6 +98,22 @@ class Writer:
             self._folder.complete(header)
         ranks.exchange(None)  # Any rank may now read the trace.
         return self._outcome(job)
+
+    def _combined(self, summaries: list[_Summary]) -> _Summary:
+        by_step = zip(*(s.factors for s in summaries), strict=True)
+        is_uneven = any(len(set().union(*on_ranks)) > 1 for on_ranks in by_step)
+        is_weighted = is_uneven or any(s.is_weight_due for s in summaries)
+        return _Summary(
+            micro_batches=max(s.micro_batches for s in summaries),
+            gap=next((s.gap for s in summaries if s.gap), None),
+            has_tokens=all(s.has_tokens for s in summaries),
+            has_weights=is_weighted
+            and all(s.has_weights for s in summaries)
+            and self._options.weighting == "labels",
+            is_measured=all(s.is_measured for s in summaries),
+            weights=set().union(*(s.weights for s in summaries)),
+            stray_factor=summaries[0].stray_factor,
+        )
 
     def _drop_overflows(self) -> None:
         """A loop may throw away gradients that are not finite, and try the next batch."""
@@ -123,6 +135,9 @@ class Writer:
             gap=self._capture.model_gap or next(filter(None, (b.gap or b.forward.gap for b in every)), None),
             has_weights=all(batch.weight is not None for batch in every),
             is_measured=all(batch.is_measured for batch in every),
+            is_weight_due=any(batch.is_weight_due for batch in every),
+            weights={batch.weight for batch in every if batch.weight is not None},
+            factors=[losses.factors(batches) for batches in self._batches],
             stray_factor=stray,
         )
         self._inputs = [[self._inputs_of(batch, summary) for batch in batches] for batches in self._batches]
@@ -250,6 +265,7 @@ class Writer:
 
     def _outcome(self, job: _Summary) -> Outcome:
         outcome = Outcome(is_recomputed=job.gap is None)
+        outcome.hints += {batch.hint for batches in self._batches for batch in batches if batch.hint}
         if any(update.cleared[0] for update in self._updates):
             outcome.hints.append(
                 "zero_grad threw away gradients before their update; if that is meant, call Recording.discard"
@@ -261,7 +277,13 @@ class Writer:
             )
         if not self._clip() and self._options.clip is None and self._trainer.clip is None:
             outcome.hints.append("no clipping was seen; if the loop clips by code of its own, pass clip=")
-        if not job.is_measured and ranks.count() * job.micro_batches > 1:
+        is_split = ranks.count() * job.micro_batches > 1
+        if is_split and len(job.weights) > 1 and not job.has_weights and self._options.weighting == "labels":
+            outcome.notes.append(
+                "micro-batches are taken to weigh equally, though their counts of labels differ; if each "
+                "label is meant to weigh the same, pass the count to Recording.loss as weight="
+            )
+        if is_split and not job.is_measured:
             outcome.notes.append(
                 "backward is taken to start from a micro-batch's mean loss, divided by the accumulation; to "
                 "check that, or if it is not so, name the loss with Recording.loss"

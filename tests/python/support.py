@@ -95,6 +95,12 @@ def llama(family="llama", **settings):
     return transformers.AutoModelForCausalLM.from_config(config).train()
 
 
+def bert():
+    torch.manual_seed(0)
+    shape = {"hidden_size": 8, "intermediate_size": 9, "num_hidden_layers": 1, "num_attention_heads": 2}
+    return transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=VOCABULARY, **shape)).train()
+
+
 def sample(*seed, length=12):
     """Its count of labels varies."""
     generator = torch.Generator().manual_seed(hash(seed) % 2**31)

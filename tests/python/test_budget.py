@@ -4,6 +4,9 @@ from support import Net, adamw, header, llama, llama_loss, on_ranks, shard, tens
 from zero_support import engine_for, train_engine
 
 import lockstep
+from lockstep.budget import Budget, Job
+from lockstep.groups import Group
+from lockstep.model import Parameter
 
 
 def size_of(trace):
@@ -59,6 +62,21 @@ def test_some_muon_matrices_stay_whole(trace):
     lockstep.assert_passes(trace)
     assert header(trace)["partial"]
     assert list(header(trace)["groups"][0]["parameters"]) == ["first.weight", "last.weight"]
+
+
+def test_the_default_budget_stretches_to_one_matrix_of_a_7b_muon_job():
+    def group(shapes, **settings):
+        tensors = (torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in shapes)
+        return Group([Parameter(f"{settings}{i}", tensor) for i, tensor in enumerate(tensors)], settings, 1)
+
+    muon = group(([(4096, 4096)] * 4 + [(11008, 4096)] * 3) * 32, optimizer="muon", momentum=0.95)
+    adam = group([(32000, 4096)] * 2 + [(4096,)] * 65, optimizer="adamw")
+    job = Job([muon, adam], [], {}, steps=3, ranks=8, weight_copies=1, micro_batches=4)
+    plan = job.plan(Budget.of("auto", 8), for_model=True)
+    assert len(plan.left_out) == len(muon.parameters) - 1
+    assert 4 * 2**30 < job.size(plan) < 7 * 2**30
+    with pytest.raises(lockstep.Refused, match="budget="):
+        job.plan(Budget.of(4 * 2**30, 8), for_model=True)
 
 
 def test_a_budget_that_is_too_small_names_one_that_is_not(trace):

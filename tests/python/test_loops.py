@@ -6,7 +6,7 @@ import pickle
 
 import pytest
 import torch
-from support import Net, adamw, header, llama, llama_loss, net_loss, sample, tensors, train
+from support import Net, adamw, bert, header, llama, llama_loss, net_loss, sample, tensors, train
 from torch import nn
 from torch.nn.utils import clip_grad_norm_
 from torch.utils.checkpoint import checkpoint
@@ -268,6 +268,36 @@ def test_a_compiled_model_passes_without_a_graph_break(trace):
     assert "weight/last.bias" in tensors(trace)
 
 
+def test_a_trace_ends_where_a_setting_other_than_the_rate_changes(trace, capsys):
+    model = Net()
+    optimizer = SGD(model.parameters(), 0.1, momentum=0.9)
+    with lockstep.record(trace, model, optimizer) as recording:
+        for step, momentum in enumerate([0.8, 0.8, 0.7, 0.6]):
+            net_loss(model, step).backward()
+            optimizer.param_groups[0]["momentum"] = momentum
+            optimizer.step()
+            optimizer.zero_grad()
+    assert (recording.report.verdict, header(trace)["steps"]) == ("pass", 2)
+    assert "momentum went from 0.8 to 0.7" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("clip", [0, 0.1])
+def test_a_layer_s_norm_and_another_model_s_clip_are_no_part_of_the_recipe(trace, clip):
+    model, other = Net(), Net()
+    optimizer = adamw(model)
+    with lockstep.record(trace, model, optimizer) as recording:
+        for each in other, model:
+            net_loss(each).backward()
+        clip_grad_norm_(model.last.parameters(), float("inf"))
+        clip_grad_norm_(other.parameters(), 0.01)
+        nn.utils.clip_grad_value_(other.parameters(), 0.01)
+        norm = nn.utils.get_total_norm(p.grad for p in model.parameters())
+        for parameter in model.parameters() if clip else ():
+            nn.utils.clip_grads_with_norm_(parameter, clip, norm)
+        optimizer.step()
+    assert (recording.report.verdict, header(trace)["clip"]) == ("pass", clip)
+
+
 class TestScaling:
     def record(self, trace, loss_of, factor=1, **options):
         model = Net()
@@ -284,9 +314,34 @@ class TestScaling:
     def test_another_constant_belongs_to_the_loss(self, trace):
         assert self.record(trace, lambda _, *args: 0.3 * net_loss(*args)).verdict == "pass"
 
-    def test_a_composite_loss_is_checked_once_it_is_named(self, trace, capsys):
+    def test_a_sum_with_a_mean_among_its_terms_is_checked(self, trace):
+        def penalised(_, model, *seed):
+            return net_loss(model, *seed) + 0.1 * model.last.bias.square().sum()
+
+        assert self.record(trace, penalised).verdict == "pass"
+        assert self.record(trace, penalised, 4).causes == {"gradient-scaled"}
+
+    @pytest.mark.parametrize(
+        "loss_of",
+        [
+            lambda first, second, _: (first + second) / 2 / 2,
+            lambda first, second, _: first / 2 + second / 2,
+            lambda first, second, _: (2 * first + 0.1 * second) / 2,
+            lambda first, _, output: 0.5 * output.square().mean() / 2,
+        ],
+    )
+    def test_a_loss_s_own_constants_may_equal_the_accumulation(self, trace, loss_of):
+        model = Net()
+        optimizer = adamw(model)
+        with lockstep.record(trace, model, optimizer) as recording:
+            for index in range(2):
+                loss_of(net_loss(model, index), net_loss(model, index, 1), model(torch.ones(2, 9))).backward()
+            optimizer.step()
+        assert recording.report.verdict == "pass", recording.report.text
+
+    def test_a_loss_without_a_mean_is_checked_once_it_is_named(self, trace, capsys):
         def composite(_, model, *seed):
-            return net_loss(model, *seed) + model.last.bias.square().sum()
+            return net_loss(model, *seed).sqrt() + model.last.bias.square().sum()
 
         assert self.record(trace, composite, 4).verdict == "pass"
         assert "Recording.loss" in capsys.readouterr().err
@@ -329,6 +384,22 @@ class TestLanguageModels:
 
         assert self.record(trace, loss_of).causes == {"micro-batches-unweighted"}
         assert self.record(trace, loss_of, weighting="equal", require=["backward"]).verdict == "pass"
+
+    def test_a_mean_of_means_fails_if_the_loop_computes_the_cross_entropy(self, trace):
+        def loss_of(model, *seed):
+            ids, labels = batch_of(*seed).values()
+            return nn.functional.cross_entropy(model(ids).logits[:, :-1].mT, labels[:, 1:])
+
+        assert self.record(trace, loss_of).causes == {"micro-batches-unweighted"}
+
+    @pytest.mark.parametrize("by_labels", [False, True])
+    def test_a_masked_model_may_weigh_by_labels_or_equally(self, trace, by_labels, capsys):
+        def loss_of(model, rank, step, index):
+            counts = [(batch_of(step, each)["labels"] >= 0).sum() for each in range(2)]
+            return model(**batch_of(step, index)).loss * (2 * counts[index] / sum(counts) if by_labels else 1)
+
+        assert self.record(trace, loss_of, bert()).verdict == "pass"
+        assert ("counts of labels differ" in capsys.readouterr().err) != by_labels
 
     def test_a_loop_that_computes_the_cross_entropy_may_name_its_labels(self, trace):
         def loss_of(model, *seed):

@@ -52,31 +52,74 @@ def test_a_bad_option(trace, model, options):
         lockstep.record(trace, model, adamw(model), **options)
 
 
-def test_a_folder_of_other_files_is_left_alone(trace, model):
-    trace.mkdir()
-    (trace / "notes.txt").touch()
+@pytest.mark.parametrize(
+    "name",
+    ["notes.txt", "trace.json", "report.html", "step-100/model.pt", "step-100/rank-0.safetensors", "parts/a"],
+)
+def test_a_folder_of_other_files_is_left_alone(trace, model, name):
+    (trace / name).parent.mkdir(parents=True)
+    (trace / name).write_text('{"traceEvents": []}')
+    with refused("new or empty folder"), lockstep.record(trace, model, adamw(model)):
+        pass
+    assert (trace / name).exists()
+
+
+def test_only_a_trace_is_replaced_whether_or_not_it_was_finished(trace, model):
+    optimizer = adamw(model)
+    with pytest.raises(KeyError), lockstep.record(trace, model, optimizer):
+        raise KeyError
+    for steps in 3, 1:
+        with lockstep.record(trace, model, optimizer, check=False):
+            train(model, optimizer, steps=steps)
+    assert sorted(path.name for path in trace.iterdir()) == ["step-0", "step-1", "trace.json"]
+    (trace / "step-1" / "notes.txt").touch()
     with refused("new or empty folder"):
-        lockstep.record(trace, model, adamw(model))
-    assert (trace / "notes.txt").exists()
+        lockstep.record(trace, model, optimizer)
+
+
+def test_a_clip_of_only_some_parameters_fails_if_one_norm_is_meant(trace, model):
+    optimizer = adamw(model)
+
+    def record(**options):
+        with lockstep.record(trace, model, optimizer, **options) as recording:
+            optimizer.zero_grad()
+            net_loss(model).backward()
+            nn.utils.clip_grad_norm_(model.last.parameters(), 0.01)
+            optimizer.step()
+        return recording.report
+
+    assert record(clip=0.01).verdict == "fail"
+    optimizer.zero_grad()
+    with refused("a norm of their own"):
+        record()
+
+
+def test_nothing_is_refused_once_the_trace_is_written(trace, model):
+    optimizers = [adamw(model.first), adamw(model.last)]
+    with lockstep.record(trace, model, optimizers, steps=1) as recording:
+        train(model, optimizers, steps=1)
+        train(model, optimizers[0])
+        net_loss(model).backward()
+        nn.utils.clip_grad_value_(model.parameters(), 1)
+    assert recording.report.verdict == "pass"
+
+
+def step_at_once(_, optimizer):
+    optimizer.step()
 
 
 def unfreeze(model, optimizer):
     model.last.bias.requires_grad_(True)
 
 
-def cycle_momentum(model, optimizer):
-    optimizer.param_groups[0]["betas"] = 0.8, 0.999
-
-
 @pytest.mark.parametrize(
     "change, match",
     [
         (unfreeze, "trained parameters changed"),
-        (cycle_momentum, "betas.*steps=1"),
         (lambda model, _: nn.utils.clip_grad_value_(model.parameters(), 1), "by value"),
         (lambda model, _: nn.utils.clip_grad_norm_(model.parameters(), 1, norm_type=1), "norm_type"),
         (lambda model, _: nn.utils.clip_grad_norm_(model.parameters(), 2), "one limit"),
-        (lambda _, optimizer: optimizer.step(), "no backward pass"),
+        (step_at_once, "no backward pass"),
     ],
 )
 def test_what_a_trace_cannot_say(trace, model, change, match):
@@ -84,6 +127,8 @@ def test_what_a_trace_cannot_say(trace, model, change, match):
     optimizer = adamw(model)
     with refused(match), lockstep.record(trace, model, optimizer):
         train(model, optimizer, steps=1, clip=1)
+        if change is not step_at_once:
+            net_loss(model).backward()
         change(model, optimizer)
         train(model, optimizer, clip=1)
     assert not (trace / "trace.json").exists()

@@ -147,6 +147,29 @@ def test_attention_that_leaks_between_documents_fails(trace):
     assert any("document" in cause for cause in report.causes), report.text
 
 
+def mixture():
+    return support.llama("mixtral", intermediate_size=8, output_router_logits=True, router_aux_loss_coef=0.1)
+
+
+@pytest.mark.parametrize("model, hint", [(support.bert, "its own mean"), (mixture, "balancing loss whole")])
+def test_a_loss_that_the_count_of_labels_does_not_divide_fails_with_a_hint(trace, model, hint, capfd):
+    def run(_):
+        verdicts = []
+        for counts in True, False:
+            arguments = transformers.TrainingArguments(
+                trace.parent, max_steps=1, gradient_accumulation_steps=2, save_strategy="no", use_cpu=True
+            )
+            trainer = Trainer(model(), arguments, train_dataset=[sample(index) for index in range(16)])
+            trainer.model_accepts_loss_kwargs = counts
+            recorder = lockstep.record_trainer(trace, trainer, weighting="labels" if counts else "equal")
+            trainer.train()
+            verdicts.append(recorder.report.verdict)
+        return verdicts
+
+    assert on_ranks(1, run) == [["fail", "pass"]]
+    assert capfd.readouterr().err.count(hint) == 1
+
+
 def test_the_callback_has_the_report_when_training_ends(trace):
     def run(_):
         arguments = transformers.TrainingArguments(
