@@ -27,9 +27,17 @@ def is_mean_square(node: Any) -> bool:
     return node.name().startswith("MseLoss") or any(n.name().startswith("Pow") for n in _inputs(node))
 
 
+def _only_scales(node: Any) -> bool:
+    """Many loops take .mean() of a loss that is one number already, and may be a sum."""
+    name: str = node.name()
+    return name.startswith(_SCALING_NODES) or (
+        name.startswith("MeanBackward") and node._saved_self_sym_numel == 1
+    )
+
+
 def unscaled(node: Any) -> Any:
     """The node of which this one is a constant multiple."""
-    while node.name().startswith(_SCALING_NODES) and len(inputs := _inputs(node)) == 1:
+    while _only_scales(node) and len(inputs := _inputs(node)) == 1:
         (node,) = inputs
     return node
 

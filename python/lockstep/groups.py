@@ -35,6 +35,8 @@ class Group:
 
 
 def kind_of(optimizer: Any, group: Mapping[str, Any]) -> str:
+    if has_class(optimizer, "Optimizer8bit"):  # Its classes have PyTorch's names, but may quantise the state.
+        return f"{type(optimizer).__name__} of bitsandbytes"
     if has_class(optimizer, "FusedAdam", "DeepSpeedCPUAdam"):
         return "adamw" if optimizer.adam_w_mode else "adam"
     if has_class(optimizer, "Adam", "AdamW"):

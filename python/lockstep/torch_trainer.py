@@ -155,6 +155,18 @@ class TorchTrainer(Trainer):
                     else:
                         yield from (p for p in _pieces(kind, parameter, state[key]) if p.owner == 0)
 
+    def starting_state(self, groups: list[Group]) -> Iterator[Piece]:
+        """There is none beyond `state`. State under other names would look lost, and fail."""
+        keys = {parameter: group.state_kinds.keys() for group in groups for parameter in group.parameters}
+        for optimizer in self._optimizers:
+            for tensor, state in _local(optimizer).state.items():
+                if state and (missing := keys.get(self.model.find(tensor), set()) - state.keys()):
+                    raise Refused(
+                        f"the optimizer keeps {sorted(state)} and no {min(missing)}, so a trace cannot start "
+                        "from its state; record from the first update"
+                    )
+        return iter(())
+
     def scaling(self) -> Scaling:
         if self._skipped:
             raise Refused("a backward pass ran between the steps of two optimizers; record each on its own")

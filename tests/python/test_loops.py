@@ -314,6 +314,12 @@ class TestScaling:
     def test_another_constant_belongs_to_the_loss(self, trace):
         assert self.record(trace, lambda _, *args: 0.3 * net_loss(*args)).verdict == "pass"
 
+    def test_the_mean_of_one_number_says_nothing_of_its_scale(self, trace):
+        def share_of_a_sum(_, model, *seed):
+            return (model(torch.randn(3, 9)).square().sum() / 12).mean()
+
+        assert self.record(trace, share_of_a_sum, 4).verdict == "pass"
+
     def test_a_sum_with_a_mean_among_its_terms_is_checked(self, trace):
         def penalised(_, model, *seed):
             return net_loss(model, *seed) + 0.1 * model.last.bias.square().sum()

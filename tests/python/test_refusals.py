@@ -10,6 +10,10 @@ def refused(match):
     return pytest.raises(lockstep.Refused, match=match)
 
 
+class Optimizer8bit(torch.optim.Optimizer):
+    pass
+
+
 @pytest.fixture
 def model():
     return Net()
@@ -23,6 +27,7 @@ def model():
         (lambda p: torch.optim.SGD(p, momentum=0.9, dampening=0.1), "dampening"),
         (lambda p: torch.optim.Muon([list(p)[4]], ns_coefficients=(3, -4, 2)), "ns_coefficients"),
         (lambda p: torch.optim.SGD([*p, nn.Parameter(torch.ones(2))]), r"shape \[2\].*ModuleList"),
+        (lambda p: type("AdamW", (Optimizer8bit,), {})(p, {}), "AdamW of bitsandbytes"),
         (lambda p: None, "pass a torch.optim.Optimizer"),
     ],
 )
@@ -42,6 +47,25 @@ def test_an_unknown_optimizer_is_judged_as_what_it_is_said_to_be(trace, model):
         with lockstep.record(trace, model, optimizer, groups=[{"optimizer": "sgd"}]) as recording:
             train(model, optimizer)
         assert recording.report.verdict == verdict
+
+
+def test_state_under_other_names_can_be_recorded_only_from_the_first_update(trace, model):
+    class Heavy(torch.optim.Optimizer):
+        @torch.no_grad()
+        def step(self):
+            for p in self.param_groups[0]["params"]:
+                self.state[p]["velocity"] = 0.9 * self.state[p].get("velocity", 0) + p.grad
+                p -= 0.1 * self.state[p]["velocity"]
+
+    optimizer = Heavy(model.parameters(), {"lr": 0.1, "momentum": 0.9})
+    with lockstep.record(trace, model, optimizer, groups=[{"optimizer": "sgd"}]):
+        train(model, optimizer)
+    lockstep.assert_passes(trace)
+    with (
+        refused("velocity.*first update"),
+        lockstep.record(trace, model, optimizer, groups=[{"optimizer": "sgd"}]),
+    ):
+        train(model, optimizer)
 
 
 @pytest.mark.parametrize(
