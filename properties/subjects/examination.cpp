@@ -13,12 +13,41 @@ namespace {
 namespace fs = std::filesystem;
 using oracles::Verdict;
 
-std::map<std::string, Shape> trained_shapes(const Recipe& recipe) {
-  std::map<std::string, Shape> shapes;
+// By name: the shape and the group.
+std::map<std::string, std::pair<Shape, const ParameterGroup*>> trained_by(const Recipe& recipe) {
+  std::map<std::string, std::pair<Shape, const ParameterGroup*>> trained;
   for (const ParameterGroup& group : recipe.groups) {
-    for (const ParameterSpec& parameter : group.parameters) shapes[parameter.name] = parameter.shape;
+    for (const ParameterSpec& parameter : group.parameters)
+      trained[parameter.name] = {parameter.shape, &group};
   }
-  return shapes;
+  return trained;
+}
+
+// The trace's groups and their order tell where the shards lie. Each takes the settings that were asked for.
+std::vector<ParameterGroup> groups_to_judge(const Recipe& stated, const Recipe& asked) {
+  const auto require = [](bool holds) {
+    if (!holds)
+      throw InputError("trace.json: its groups do not hold the same parameters as those of recipe.json");
+  };
+  auto left = trained_by(asked);
+  std::vector<ParameterGroup> groups;
+  for (const ParameterGroup& own : stated.groups) {
+    const ParameterGroup* wanted = nullptr;
+    for (const ParameterSpec& parameter : own.parameters) {
+      const auto found = left.extract(parameter.name);
+      require(found && found.mapped().first == parameter.shape &&
+              (!wanted || wanted == found.mapped().second));
+      wanted = found.mapped().second;
+    }
+    if (wanted == nullptr) continue;
+    ParameterGroup& group = groups.emplace_back(*wanted);
+    group.parameters = own.parameters;
+    if (own.optimizer != Optimizer::kMuon) continue;
+    group.ns_precision = own.ns_precision;
+    group.ns_method = own.ns_method;
+  }
+  for (const auto& [name, rest] : left) require(element_count(rest.first) == 0);  // Trainers may drop those.
+  return groups;
 }
 
 // A trainer that misreads a setting would state it wrongly too, so the maths is the case's. The trace keeps
@@ -31,23 +60,11 @@ RunHeader header_to_judge(RunHeader trace, const RunHeader& asked) {
   require_equal("world_size", trace.world_size, asked.world_size);
   require_equal("steps", trace.steps, asked.steps);
   require_equal("micro_batches", trace.micro_batches, asked.micro_batches);
-  const std::map<std::string, Shape> trained = trained_shapes(trace.recipe);
   Recipe recipe = asked.recipe;
-  for (ParameterGroup& group : recipe.groups) {  // A trainer may drop the parameters that have no elements.
-    std::erase_if(group.parameters, [&](const ParameterSpec& parameter) {
-      return element_count(parameter.shape) == 0 && !trained.contains(parameter.name);
-    });
-  }
-  std::erase_if(recipe.groups, [](const ParameterGroup& group) { return group.parameters.empty(); });
-  if (trained != trained_shapes(recipe))
-    throw InputError("trace.json: its groups do not hold the same parameters as those of recipe.json");
+  recipe.groups = groups_to_judge(trace.recipe, asked.recipe);
   recipe.types = trace.recipe.types;
   recipe.loss_scaling = trace.recipe.loss_scaling;
   recipe.unused = trace.recipe.unused;
-  if (const auto own = trace.recipe.muon_group(), wanted = recipe.muon_group(); own && wanted) {
-    recipe.groups[*wanted].ns_precision = trace.recipe.groups[*own].ns_precision;
-    recipe.groups[*wanted].ns_method = trace.recipe.groups[*own].ns_method;
-  }
   trace.recipe = std::move(recipe);
   trace.rates.clear();
   return trace;

@@ -27,7 +27,7 @@ def fuzz(folder, *arguments):
     "subject",
     [
         ["--subject", "ddp", "--only", "ranks=2,unused=none,static_graph=default,fp32"],
-        ["--subject", "fsdp2", "--only", "ranks=2,unused=none,layers=1,optimizer=SGD,fp32"],
+        ["--subject", "fsdp2", "--only", "ranks=2,unused=none,layers=1,optimizer=SGD,kernel=default,fp32"],
         ["--subject-cmd", f"'{sys.executable}' '{ROOT}/examples/subject.py'"],
     ],
     ids=["ddp", "fsdp2", "example"],
