@@ -38,6 +38,10 @@ template <typename Real>
 void eigen_gemm(GemmShape shape, Operand<Real> a, Operand<Real> b, Real* c, int64_t c_stride,
                 bool accumulate);
 
+// Copies the lower triangle of c[n, n] to the upper.
+template <typename Real>
+void mirror_lower_triangle(Real* c, int64_t n, int64_t stride);
+
 // Products with fewer multiplications than this do not repay oneDNN's set-up.
 inline constexpr int64_t kSmallGemm = int64_t{1} << 16;
 

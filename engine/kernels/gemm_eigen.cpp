@@ -1,5 +1,6 @@
-// fp64 products, which oneDNN lacks, and small fp32 ones.
+// What oneDNN lacks: fp64 products, quick small fp32 ones, and the mirroring of symmetric results.
 #include <Eigen/Core>
+#include <algorithm>
 #include <cmath>
 
 #include "engine/kernels/gemm.h"
@@ -52,6 +53,29 @@ void eigen_gemm(GemmShape shape, Operand<Real> a, Operand<Real> b, Real* c, int6
   }
 }
 
+// Squares clear of the diagonal have a fixed size, so that they are transposed in registers.
+template <typename Real>
+void mirror_lower_triangle(Real* c, int64_t n, int64_t stride) {
+  constexpr int kSide = 8;
+  using Square = Eigen::Matrix<Real, kSide, kSide>;
+  using Place = Eigen::Map<Square, 0, Eigen::OuterStride<>>;
+  for (int64_t row = 0; row < n; row += kSide) {
+    for (int64_t column = row; column < n; column += kSide) {
+      if (column > row && column + kSide <= n) {
+        Square square = Place(c + column * stride + row, Eigen::OuterStride<>(stride));
+        square.transposeInPlace();
+        Place(c + row * stride + column, Eigen::OuterStride<>(stride)) = square;
+        continue;
+      }
+      for (int64_t j = column; j < std::min(column + kSide, n); ++j) {
+        for (int64_t i = row; i < std::min(row + kSide, j); ++i) c[i * stride + j] = c[j * stride + i];
+      }
+    }
+  }
+}
+
+template void mirror_lower_triangle(float*, int64_t, int64_t);
+template void mirror_lower_triangle(double*, int64_t, int64_t);
 template void eigen_gemm(GemmShape, Operand<float>, Operand<float>, float*, int64_t, bool);
 template void eigen_gemm(GemmShape, Operand<double>, Operand<double>, double*, int64_t, bool);
 

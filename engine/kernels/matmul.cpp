@@ -56,18 +56,6 @@ void lower_triangle(GemmShape shape, Operand<T> a, Operand<T> b, Real* c, int64_
   });
 }
 
-template <typename Real>
-void mirror_lower_triangle(Real* c, int64_t n, int64_t stride) {
-  constexpr int64_t kSide = 16;
-  for (int64_t first = 0; first < n; first += kSide) {
-    for (int64_t column = first + 1; column < n; ++column) {
-      for (int64_t row = first; row < std::min(first + kSide, column); ++row) {
-        c[row * stride + column] = c[column * stride + row];
-      }
-    }
-  }
-}
-
 // Adds the product's block to c, or overwrites c with it.
 template <typename T, typename Real>
 void multiply_block(const MatMul& op, Interval rows, Interval columns, Real* c, int64_t stride,
