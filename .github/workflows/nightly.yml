@@ -40,7 +40,9 @@ jobs:
           export PATH=$PWD/.venv-subjects/bin:$PATH PYTHONPATH=$PWD/python DS_ACCELERATOR=cpu
           python bench/subjects.py ${{ matrix.bench }} --seed ${{ github.run_number }} --threads 2
       - if: matrix.bench == 'long deepspeed'
-        run: PATH=$PWD/.venv-subjects/bin:$PATH python examples/findings/confirm.py
+        run: |
+          export PATH=$PWD/.venv-subjects/bin:$PATH
+          python examples/findings/confirm.py && python examples/findings/fused_sgd.py
       - if: always()
         uses: actions/upload-artifact@v4
         with:

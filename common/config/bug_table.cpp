@@ -60,10 +60,15 @@ constexpr KnownBug kBugs[] = {
      "the momentum is kept loss-scaled and never rescaled, so old gradients silently get the wrong weight. "
      "Use bf16", kConditional, "the loss scale changes"},
     {"muon-fp32-accum-loses-gradients", kByRuns, kOpen,
-     [](R r) { return r.muon() && r.sums_wider() && r.plan.reduce_scatter && r.zero.contiguous_gradients &&
+     [](R r) { return r.muon() && r.sums_wider() && r.plan.reduce_scatter &&
+         (r.zero.contiguous_gradients || r.offloads()) &&
          (r.stage() == 2 || (r.stage() == 1 && r.plan.overlap_comm && !r.bf16_wrapper())); },
      "a norm weight, bias or head that precedes a Muon matrix in a bucket silently gets a gradient of zero. "
      "Set reduce_scatter to false"},
+    {"muon-update-overflows-under-loss-scale", kByRuns, kOpen,
+     [](R r) { return r.muon() && r.stage() == 3 && r.offloads() && r.precision.fp16; },
+     "the update is multiplied by the loss scale in 16 bits, so steps are skipped without need. Use bf16",
+     kConditional, "the loss scale reaches 65536"},
     {"muon-unused-matrix-dtype", kByRuns, kOpen,
      [](R r) { return r.muon_in_stage_1_or_2() && r.sums_wider(); },
      "Muon fails on a momentum and a gradient of different types", kPossible, "a matrix gets no gradient"},

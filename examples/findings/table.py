@@ -76,6 +76,10 @@ FINDINGS: dict[str, tuple[Run, dict[str, Any]]] = {
         Run(MUON | BF16 | WIDE_SUMS | zero(2, reduce_bucket_size=1)),
         keys(zero(2, reduce_bucket_size=10**6)),
     ),
+    "muon-update-overflows-under-loss-scale": (
+        Run(MUON | FP16 | OFFLOAD | zero(3, reduce_scatter=False), frozen=NOT_FOR_MUON, is_faint=True),
+        keys({"fp16.loss_scale": 2**17}),
+    ),
     "muon-unused-matrix-dtype": (Run(MUON | BF16 | zero(2), spare=((3, 4),)), keys(WIDE_SUMS)),
     "muon-empty-matrix": (Run(MUON, spare=((4, 2),)), {"spare": ((4, 0),)}),
     "zero-group-of-empty-parameters": (
