@@ -76,7 +76,7 @@ class Bench:
         return all(found)
 
     def upgrade(self) -> bool:
-        old, new = self._options.names or ("0.18.4", "0.18.5")
+        old, new = self._options.names or ("0.18.2", "0.18.4")
         self.fuzz_release(old, "baseline", "--cases", 200, "--shrink-seconds", 0)
         gate = "--baseline", self._options.out / "baseline.json"
         verdicts = [self.fuzz_release(release, f"gate-{release}", *gate)["verdict"] for release in (old, new)]

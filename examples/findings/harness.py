@@ -70,9 +70,9 @@ def batches(run: Run, step: int, rank: int) -> Iterator[tuple[Any, ...]]:
         yield x, y, run.uses_spare(number, rank)
 
 
-def optimizers_of(run: Run, model: Net) -> list[Any]:
+def optimizers_of(run: Run, model: Net, least_size: int = 0) -> list[Any]:
     kind = run.get("optimizer.type", "SGD")
-    trained = {name: p for name, p in model.named_parameters() if p.requires_grad and p.numel()}
+    trained = {name: p for name, p in model.named_parameters() if p.requires_grad and p.numel() >= least_size}
     options = {key: run.get(f"optimizer.params.{key}", 0) for key in ("lr", "weight_decay")}
     if kind != "Muon":
         coupled = run.get("optimizer.params.adam_w_mode") is False
@@ -95,7 +95,7 @@ def step_optimizers(run: Run, model: Net, optimizers: list[Any]) -> None:
 def train_plainly(run: Run, skipped: list[int]) -> list[torch.Tensor]:
     """One process takes all ranks' batches, in fp32."""
     model = Net(run)
-    optimizers = optimizers_of(run, model)
+    optimizers = optimizers_of(run, model, least_size=1)
     for step in sorted(set(range(run.steps)) - set(skipped)):
         for rank in range(run.ranks):
             for batch in batches(run, step, rank):

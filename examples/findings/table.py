@@ -121,6 +121,10 @@ FINDINGS: dict[str, tuple[Run, dict[str, Any]]] = {
         Run(SGD | TWO_PASSES, before=ddp(), around=sync_last, is_deepspeed=False),
         {"before": ddp(static_graph=True)},
     ),
+    "torch-muon-empty-matrix": (
+        Run(MUON, spare=((4, 2),), uses_spare=always, before=ddp(), is_deepspeed=False),
+        {"spare": ((4, 0),)},
+    ),
     "fsdp2-empty-parameter": (
         Run(SGD, ranks=2, spare=((2, 4),), uses_spare=always, before=fsdp2, is_deepspeed=False),
         {"spare": ((0, 4),)},

@@ -156,7 +156,8 @@ class Driver {
       return options_.shrink_seconds && seconds_since(start) >= *options_.shrink_seconds;
     };
     const Triage triage{[&](const Draw& draw) { return judge_draw(draw, 0); }, out_of_time,
-                        [&](std::string_view doing) { report(doing); }};
+                        [&](std::string_view doing) { report(doing); },
+                        /*follows_new_symptoms=*/!options_.baseline};
     std::map<int64_t, int> uses;  // One case can lead to several causes.
     for (const Cause& cause : group_by_cause(space_, std::move(sightings_), triage)) {
       const int64_t index = cause.first.index;

@@ -32,12 +32,17 @@ class Sorter {
     };
     std::stable_sort(sightings.begin(), sightings.end(),
                      [&](const Sighting& a, const Sighting& b) { return rank(a) < rank(b); });
-    std::map<std::string, int64_t> seen;
     std::multimap<int64_t, const Sighting*> turns;
-    for (const Sighting& sighting : sightings) turns.emplace(seen[sighting.judgement.kind]++, &sighting);
+    for (const Sighting& sighting : sightings) turns.emplace(seen_[sighting.judgement.kind]++, &sighting);
     size_t done = 0;
     for (const auto& [turn, sighting] : turns) {
       ++causes_[place(*sighting)].cases;
+      while (!uncovered_.empty()) {
+        Sighting next = std::move(uncovered_.back());
+        uncovered_.pop_back();
+        next.index = sighting->index;
+        ++causes_[place(next)].cases;
+      }
       triage_.progress(
           fmt::format("traced {} of {} failures to {} causes", ++done, turns.size(), causes_.size()));
     }
@@ -82,6 +87,10 @@ class Sorter {
     const std::pair key(tidy(draw).values, draw.seed);
     if (!judged_.contains(key) && triage_.out_of_time()) return std::nullopt;
     if (!judged_.contains(key)) judged_[key] = triage_.judge(draw);
+    for (const auto& [other, detail] : judged_[key].symptoms) {
+      if (triage_.follows_new_symptoms && seen_.emplace(other, 0).second)
+        uncovered_.push_back({0, draw, with_symptom(judged_[key], other)});
+    }
     if (!judged_[key].symptoms.contains(symptom)) return std::nullopt;
     return with_symptom(judged_[key], symptom);
   }
@@ -146,6 +155,8 @@ class Sorter {
   const Triage& triage_;
   std::vector<size_t> simplest_;
   std::map<std::pair<std::vector<size_t>, uint64_t>, Judgement> judged_;
+  std::map<std::string, int64_t> seen_;  // By symptom, how many sightings the search had.
+  std::vector<Sighting> uncovered_;      // Of symptoms that first showed while another was shrunk.
   std::vector<Cause> causes_;
 };
 

@@ -34,6 +34,8 @@ struct Triage {
   std::function<Judgement(const Draw&)> judge;
   std::function<bool()> out_of_time;  // From then on, failures are grouped by their symptom alone.
   std::function<void(std::string_view)> progress;
+  // Two bugs in one case blur each other's symptoms, and shrinking can part them.
+  bool follows_new_symptoms = true;
 };
 
 // In the order of their first cases.

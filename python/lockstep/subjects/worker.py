@@ -70,7 +70,9 @@ def train(name: str, folder: Path) -> Answer:
     except Exception as error:
         if "loss scale already at minimum" in str(error):
             return {"result": "unchecked", "message": "gradients overflow at the smallest loss scale"}
-        if _LATE_REFUSAL.search(str(error)):
+        if _LATE_REFUSAL.search(str(error)) or (
+            isinstance(error, NotImplementedError) and _is_deliberate(error)
+        ):
             return {"result": "refused", "message": str(error)}
         return _crash(error)
     if case.setting("trainer.spare_use") and dist.get_rank() == 0:
