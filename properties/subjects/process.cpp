@@ -58,6 +58,8 @@ void kill_descendants(pid_t command) {
     execl("/bin/sh", "sh", "-c", command, nullptr);
   }
   if (child <= 0) _exit(127);
+  // A signal that is sent to lockstep by name reaches the keeper too, which must outlive it.
+  for (const int number : {SIGTERM, SIGINT, SIGHUP}) std::signal(number, SIG_IGN);
   int status = SIGKILL;
   pollfd owner{kLifeline, POLLIN, 0};
   for (bool cut = false; waitpid(child, &status, WNOHANG) == 0 && !cut;)

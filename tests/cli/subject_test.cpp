@@ -149,7 +149,8 @@ TEST_F(Subjects, AHangIsAFindingAndLeavesNoProcess) {
 }
 
 TEST_F(Subjects, NothingOutlivesAKilledLockstep) {
-  const std::string command = mock(R"(setsid sleep 900 & echo $! >> launches; touch busy; wait;)");
+  const std::string command =
+      mock(R"(setsid sleep 900 & echo $! >> launches; kill $PPID; touch busy; wait;)");
   const char* script =
       R"(cd "$1"; TMPDIR=. "$2" fuzz --subject-cmd "$3" & until [ -e busy ]; do sleep 0.01; done
     kill -9 $!; for pid in $(cat launches); do while kill -0 "$pid"; do sleep 0.01; done; done)";

@@ -74,6 +74,8 @@ def run(name: str) -> None:
         process.join()
         return bool(process.exitcode)
 
-    serve(framework.title, framework.features, train, write_script)
-    for pool in pools.values():
-        pool.close()
+    try:
+        serve(framework.title, framework.features, train, write_script)
+    finally:
+        for pool in pools.values():
+            pool.close()
