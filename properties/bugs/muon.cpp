@@ -116,9 +116,11 @@ void give_matrices_to_adamw(Recipe& recipe) {
 
 }  // namespace
 
+// Experts that are placed apart have buckets of their own, which the wrapper does not follow.
 const Plant kPartlyReducedMatrix = {[](const Recipe& recipe, const Plan& plan) {
                                       return recipe.muon_group() && (plan.stage == 1 || plan.stage == 2) &&
-                                             plan.reduce_scatter && plan.ranks > 1;
+                                             plan.reduce_scatter && plan.ranks > 1 &&
+                                             plan.expert_parallel_size * plan.weight_parallel_size == 1;
                                     },
                                     run_behind<PartlyReducedMatrix>};
 
