@@ -58,6 +58,9 @@ Draw generate(const Space& space, uint64_t seed, int64_t index) {
 Draw shrink(const Space& space, const Draw& from, const std::function<bool(const Draw&)>& fails) {
   const auto still_fails = [&](const Candidate& candidate) { return fails(candidate.draw); };
   Candidate best{from};
+  // A restart goes first. Otherwise the fault may end up in its second leg alone, and keep it for ever.
+  if (const std::optional<size_t> restart = space.find("checkpoint"); restart && from.values[*restart] > 0)
+    best.cursor = *restart - 1;
   while (rc::Maybe<Candidate> found = rc::seq::filter(simpler(space, best), still_fails).next())
     best = *found;
   return best.draw;

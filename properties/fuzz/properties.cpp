@@ -87,9 +87,9 @@ class Trial {
   void check_reference(const Run& run, bool keep_records) {
     const engine::Setup& setup = run.setup();
     result_.precision = setup.recipe.types.compute;
-    result_.ranks = setup.plan.ranks;
-    for (const engine::LogicalTensor& tensor : setup.table.tensors()) result_.parameters += tensor.count;
     const std::optional<Restart>& restart = run.spec().restart;
+    result_.ranks = std::max(setup.plan.ranks, restart ? restart->ranks.value_or(1) : 1);
+    for (const engine::LogicalTensor& tensor : setup.table.tensors()) result_.parameters += tensor.count;
     std::vector<StepFacts> facts;
     const Verification::Observer keep = keep_records ? recorded_.keeper(run) : nullptr;
     const Verification::Result result =
