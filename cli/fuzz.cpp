@@ -96,7 +96,7 @@ Work prepare_replay(const FuzzOptions& options, const Site& site) {
   return [&options, site, bug = planted(options)](const properties::Runner& runner) {
     using enum fuzz::Property;
     const fuzz::Judgement judgement =
-        fuzz::judge(site.run.spec(), std::array{kPlans, kOverlap, kReplay, kGuards, kFaults, kNames},
+        fuzz::judge(site.run.spec(), std::array{kPlans, kOverlap, kMemory, kReplay, kGuards, kFaults, kNames},
                     make_bench(site, runner, bug));
     if (judgement.verdict == oracles::Verdict::kUnchecked)
       return error_outcome(Exit::kUnchecked, judgement.detail);

@@ -4,6 +4,7 @@
 #include <rapidcheck.h>
 
 #include <cmath>
+#include <mutex>
 
 #include "common/checkpoint/name.h"
 #include "common/random.h"
@@ -176,6 +177,9 @@ std::optional<std::string> check_rebuilt_ranking(const History& history, MetricR
 }
 
 std::optional<std::string> check_names(uint64_t seed, const Bug* bug) {
+  // RapidCheck keeps the state of `*generator` in globals, and the fuzzer has several threads.
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
   const MetricReader read = bug != nullptr ? bug->plant->read_metric : nullptr;
   const auto both = [&](const History& history) {
     const std::optional<std::string> problem = check_round_trip(history);

@@ -75,6 +75,14 @@ TEST(Fuzz, TheResultDoesNotDependOnTheThreads) {
   EXPECT_EQ(result(1), result(3));
 }
 
+TEST(Fuzz, ChecksNamesOnSeveralThreadsAtOnce) {
+  Space space;
+  for (const char* word : {"property=names", "layers=0", "ranks=1"}) space.keep_only(word);
+  const Campaign campaign = campaign_of(space, {.cases = 600, .threads = 8});
+  EXPECT_GT(campaign.tally.judged, 500);
+  EXPECT_EQ(campaign.tally.failed, 0);
+}
+
 TEST(Fuzz, FindsAndShrinksEveryPlantedBug) {
   const Space space;
   const testing::TempDir dir;
