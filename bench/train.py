@@ -38,15 +38,18 @@ def peer(name: str, options: argparse.Namespace) -> Any:
 
 
 def flops_per_token(tensors: list[dict[str, Any]], options: argparse.Namespace, muon: bool) -> float:
-    """Six for each weight of a product, causal attention, and the standard form of Newton-Schulz."""
+    """Six for each weight that a token meets, causal attention, and the standard form of Newton-Schulz."""
     tied = all(tensor["name"] != "lm_head.weight" for tensor in tensors)
     tokens_per_update = options.ranks * options.micro_batches * options.micro_batch_size * options.seq_len
+    model = json.loads(Path(options.model).read_text())
+    experts = model.get("num_experts") or model.get("num_local_experts") or 1
+    active_share = model.get("num_experts_per_tok", 1) / experts
     flops = 0.0
     for tensor in tensors:
         name, shape = tensor["name"], tensor["shape"]
         if len(shape) != 2 or ("embed" in name and not tied):
             continue
-        flops += 6 * math.prod(shape)
+        flops += 6 * math.prod(shape) * (active_share if ".experts." in name else 1)
         if name.endswith("q_proj.weight"):
             flops += 6 * shape[0] * options.seq_len
         if muon and tensor.get("optimizer") == "muon":
